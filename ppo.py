@@ -32,7 +32,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from functools import partial
@@ -342,6 +342,8 @@ def train(args: Args) -> "Policy":
 
 def make_env(args: Args, **extra_kwargs: Any) -> gym.Env:
     """One env, for training or evaluation."""
+    if not re.fullmatch(r"([^:.][^:]*:)?[^:]+", args.env_id):
+        raise RunError(f"--env-id {args.env_id!r} is neither Name-v0 nor module:Name-v0")
     if ":" in args.env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     kwargs: dict[str, Any] = {"disable_env_checker": True} | args.env_kwargs | extra_kwargs
@@ -553,18 +555,21 @@ class Policy:
         return self.translator.to_env_actions(actions.cpu().numpy())[0]
 
 
-def play_episode(policy: Policy, env: gym.Env, seed: int, args: Args, video: Any = None) -> float:
-    """One evaluation episode's return."""
-    obs, _ = env.reset(seed=seed)
-    score = 0.0
-    for length in count(1):
-        if video is not None:
-            video.append_data(env.render())
-        obs, reward, terminated, truncated, _ = env.step(policy(obs, args.deterministic))
-        score += float(reward)
-        if terminated or truncated or is_endless(env, length):
-            break
-    return score
+def play_episodes(policy: Policy, seeds: list[int], args: Args, video: Path | None = None) -> list[float]:
+    """The return of one evaluation episode per seed."""
+    scores = [0.0] * len(seeds)
+    env = make_env(args, render_mode="rgb_array") if video else make_env(args)
+    with env, open_video(video, env.metadata.get("render_fps", 30)) as film:
+        for episode, seed in enumerate(seeds):
+            obs, _ = env.reset(seed=seed)
+            for length in count(1):
+                if film is not None:
+                    film.append_data(env.render())
+                obs, reward, terminated, truncated, _ = env.step(policy(obs, args.deterministic))
+                scores[episode] += float(reward)
+                if terminated or truncated or is_endless(env, length):
+                    break
+    return scores
 
 
 def is_endless(env: gym.Env, length: int, cap: int = 10_000) -> bool:
@@ -605,10 +610,7 @@ def check_finite(values: Any, what: str, step: int) -> None:
         raise RunError(f"{what} is NaN or infinite at step {step}")
 
 
-def check_settings(args: Args) -> None:
-    """Refuse numbers that make no sense. Those not named here need only be finite and not negative."""
-    counts = {"num_envs", "num_steps", "num_minibatches", "update_epochs", "hidden_sizes"}
-    check_ranges(args, positive=counts | {"clip_coef", "vf_clip_coef", "target_kl"})
+def check_batch(args: Args) -> None:
     batch_size = args.num_envs * args.num_steps
     batch = f"--num-envs {args.num_envs} x --num-steps {args.num_steps} = {batch_size} steps"
     if args.total_timesteps < batch_size:
@@ -618,8 +620,10 @@ def check_settings(args: Args) -> None:
         raise RunError(f"{batch}, too few for --num-minibatches {args.num_minibatches} of {least} or more")
 
 
-def check_ranges(args: Args, positive: set[str]) -> None:
-    positive = positive | {"total_timesteps", "num_threads", "adam_eps", "max_grad_norm"}
+def check_ranges(args: Args) -> None:
+    """Refuse numbers that make no sense. Those not named here need only be finite and not negative."""
+    positive = {"total_timesteps", "num_envs", "num_steps", "num_minibatches", "update_epochs", "num_threads"}
+    positive |= {"hidden_sizes", "adam_eps", "max_grad_norm", "clip_coef", "vf_clip_coef", "target_kl"}
     for name, setting in asdict(args).items():
         for value in setting if isinstance(setting, tuple | list) else [setting]:
             if not isinstance(value, int | float):
@@ -648,24 +652,31 @@ def device_works(device: str) -> bool:
     return False
 
 
-def require(module: str, packages: str, reason: str) -> Any:
+def check_encoder() -> None:
     try:
-        return import_module(module)
-    except ImportError as error:
-        raise RunError(f"{reason} needs {module}: pip install {packages}") from error
+        import_module("imageio")
+        import_module("imageio_ffmpeg").get_ffmpeg_exe()
+    except (ImportError, RuntimeError) as error:
+        raise RunError("--capture-video needs an encoder: pip install imageio imageio-ffmpeg") from error
+
+
+def open_video(path: Path | None, fps: float) -> Any:
+    if path is None:
+        return nullcontext()
+    with writing_to(path):
+        path.parent.mkdir(exist_ok=True)
+    return import_module("imageio").get_writer(path.resolve(), fps=fps, macro_block_size=2)
 
 
 def check_video(args: Args) -> None:
-    """Film one frame now, rather than find out after hours of training that it cannot be done."""
-    for module in ("imageio", "imageio_ffmpeg"):
-        require(module, "imageio imageio-ffmpeg", "--capture-video")
+    """Draw one frame now, rather than find out after hours of training that it cannot be done."""
+    check_encoder()
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
     try:
-        import_module("imageio_ffmpeg").get_ffmpeg_exe()
         with make_env(args, render_mode="rgb_array") as env:
             env.reset(seed=0)
-            if np.ndim(env.render()) != 3:
+            if np.asarray(env.render()).ndim != 3:
                 raise ValueError("render() returns no image")
     except Exception as error:  # graphics drivers raise errors of every type
         hint = "classic envs need pygame-ce, and MuJoCo with no screen needs EGL or MUJOCO_GL=osmesa"
@@ -680,58 +691,54 @@ def plain(args: Args) -> dict[str, Any]:
         raise RunError(f"settings must be plain numbers, text, lists or dicts: {error}") from error
 
 
-def saved_args(checkpoint: dict[str, Any]) -> Args:
-    defaults = plain(Args())
-    saved = {name: checkpoint["args"].get(name, default) for name, default in defaults.items()}
-    return Args(**{name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()})
+def to_args(settings: dict[str, Any]) -> Args:
+    """The inverse of `plain`. A setting newer than the saved run takes its default."""
+    known = {name: settings.get(name, default) for name, default in plain(Args()).items()}
+    return Args(**known | {name: tuple(value) for name, value in known.items() if isinstance(value, list)})
 
 
 def merge_saved_settings(args: Args, folder: str) -> Args:
     """The saved run's settings, overridden by those that were given."""
-    saved, defaults = saved_args(load_checkpoint(folder)), Args()
-    names = vars(args)["given"] | SOURCES | ({"device"} if not device_works(saved.device) else set())
+    old, asked, defaults = plain(to_args(load_checkpoint(folder)["args"])), plain(args), plain(Args())
+    given = vars(args)["given"] | SOURCES | {name for name in asked if asked[name] != defaults[name]}
     if not args.resume:
-        names |= FREE_SETTINGS - {"total_timesteps", "async_envs"}
-    names |= {name for name in asdict(args) if getattr(args, name) != getattr(defaults, name)}
-    merged = replace(saved, **{name: getattr(args, name) for name in names})
-    if "env_kwargs" in names or "env_id" in names and "env_kwargs" in asdict(args):
-        merged.env_kwargs = (saved.env_kwargs if merged.env_id == saved.env_id else {}) | args.env_kwargs
+        given |= FREE_SETTINGS - {"total_timesteps"}
+    elif not device_works(old["device"]):
+        given.add("device")
+    new = {name: asked[name] if name in given else old[name] for name in old}
+    if "env_kwargs" in new:
+        new["env_kwargs"] = (old["env_kwargs"] if new["env_id"] == old["env_id"] else {}) | asked[
+            "env_kwargs"
+        ]
 
-    old, new = plain(saved), plain(merged)
     changed = {name for name in old if old[name] != new[name]} - SOURCES - FREE_SETTINGS
     if args.init_from and "norm_obs" in changed:
         raise RunError(f"--norm-obs cannot change: the weights in {folder} expect {old['norm_obs']}")
-    refused = changed - ({"seed", "env_id", "env_kwargs"} if args.eval else set())
+    refused = changed - ({"seed", "env_id", "env_kwargs", "max_episode_frames"} if args.eval else set())
     if refused and not args.init_from:
         changes = ", ".join(f"{flag(name)} from {old[name]} to {new[name]}" for name in sorted(refused))
         raise RunError(f"a saved run cannot change {changes}; use --init-from to start a new run from it")
-    return merged
+    return to_args(new)
 
 
 def prepare(args: Args, training: bool = True) -> Args:
     """Complete and check the settings, then set up torch and the random streams."""
     if training and args.eval:
-        raise RunError("train() does not take eval: call load_policy(folder) or evaluate(folder)")
+        raise RunError("train() does not take eval: call evaluate(folder) or load_policy(folder)")
     sources = [folder for folder in (args.resume, args.init_from, args.eval) if folder is not None]
-    if len(sources) > 1:
-        raise RunError("give only one of --resume, --init-from and --eval")
-    if (
-        sources
-        and not args.init_from
-        and Path(args.run_dir or sources[0]).resolve() != Path(sources[0]).resolve()
-    ):
+    if len(sources) > 1 or "" in sources:
+        raise RunError("give one folder to one of --resume, --init-from and --eval")
+    same_folder = args.resume or args.eval
+    if same_folder and args.run_dir and Path(args.run_dir).resolve() != Path(same_folder).resolve():
         raise RunError("--run-dir is for a new run: --resume and --eval write into the saved run's folder")
+    if args.eval_episodes == 0 and (args.eval or args.capture_video):
+        raise RunError("--eval-episodes 0 leaves nothing for --eval or --capture-video to do")
     if sources:
         args = merge_saved_settings(args, sources[0])
-    check_settings(args)
-    if not re.fullmatch(r"([^:.][^:]*:)?[^:]+", args.env_id):
-        raise RunError(f"--env-id {args.env_id!r} is neither Name-v0 nor module:Name-v0")
+    check_ranges(args)
+    check_batch(args)
     if not device_works(args.device):
         raise RunError(f"--device {args.device} is not available here; try --device cpu")
-    if args.eval_episodes == 0 and (
-        args.eval or "capture_video" in vars(args)["given"] and args.capture_video
-    ):
-        raise RunError("--eval-episodes 0 leaves nothing for --eval or --capture-video to do")
     if args.capture_video:
         check_video(args)
     torch.set_num_threads(args.num_threads)
@@ -850,7 +857,11 @@ def open_episode_log(path: Path, step: int) -> io.BufferedRandom:
 
 
 def start_wandb(args: Args) -> Any:
-    wandb = require("wandb", "wandb", "--track")
+    try:
+        wandb = import_module("wandb")
+        wandb.init  # noqa: B018 (a folder of old logs named wandb imports too)
+    except (ImportError, AttributeError) as error:
+        raise RunError("--track needs Weights & Biases: pip install wandb") from error
     try:
         tracker = wandb.init(project=args.wandb_project_name, entity=args.wandb_entity, config=plain(args))
     except wandb.Error as error:
@@ -938,8 +949,8 @@ class Run:
                 self.resources.close()
         print(f"Saved step {self.saved_step} in {self.folder}", flush=True)
         if error is not None and not isinstance(error, RunError):
-            script = sys.argv[0] if Path(sys.argv[0]).stem == Path(globals().get("__file__", "")).stem else ""
-            command = shlex.join([sys.executable, script or f"{SCRIPT}.py", "--resume", str(self.folder)])
+            script = globals().get("__file__", f"{SCRIPT}.py")
+            command = shlex.join([sys.executable, script, "--resume", str(self.folder)])
             print(f"To continue: {command}", flush=True)
 
     def record(self, diagnostics: dict[str, float]) -> None:
@@ -1004,40 +1015,32 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
     """The policy saved in a run's folder. Its env is made once, to learn the spaces."""
     checkpoint = load_checkpoint(run_dir)
     with torch.random.fork_rng(devices=[]):  # building a network must not disturb the caller's stream
-        return Policy(replace(saved_args(checkpoint), device=device), checkpoint)
+        return Policy(replace(to_args(checkpoint["args"]), device=device), checkpoint)
 
 
 def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
     """Play episodes with a saved run's policy, write eval.json, and return the policy."""
     args = args or prepare(Args(eval=str(run_dir)), training=False)
-    folder, checkpoint = Path(run_dir), load_checkpoint(run_dir)
-    policy = Policy(args, checkpoint)
+    checkpoint = load_checkpoint(run_dir)
+    policy, step = Policy(args, checkpoint), checkpoint["global_step"]
     if args.eval_episodes == 0:
         return policy
 
     seed_everything(args.seed)
     seeds = np.random.SeedSequence(args.seed, spawn_key=[1]).generate_state(args.eval_episodes).tolist()
-    returns, step = [], checkpoint["global_step"]
+    returns = []
     if args.capture_video:
-        path = folder.resolve() / "videos" / f"eval-{step}.mp4"
-        with writing_to(path):
-            path.parent.mkdir(exist_ok=True)
-        with make_env(args, render_mode="rgb_array") as env:
-            options = {"fps": env.metadata.get("render_fps", 30), "macro_block_size": 2}
-            with import_module("imageio").get_writer(path, **options) as video:
-                returns.append(play_episode(policy, env, seeds.pop(0), args, video))
-        print(f"Video: {path}")
-    with make_env(args) as env:
-        returns += [play_episode(policy, env, seed, args) for seed in seeds]
+        video = Path(run_dir, "videos", f"eval-{step}.mp4")
+        returns += play_episodes(policy, [seeds.pop(0)], args, video)
+        print(f"Video: {video}")
+    returns += play_episodes(policy, seeds, args)
     check_finite(returns, "an evaluation reward", step)
 
     mean, std = float(np.mean(returns)), float(np.std(returns))
     print(f"Evaluation: return {mean:.1f} +/- {std:.1f} over {len(returns)} episodes", flush=True)
     result = {"mean_return": mean, "std_return": std, "returns": returns, "global_step": step}
-    result |= {
-        key: value for key, value in plain(args).items() if key in ("deterministic", "env_id", "env_kwargs")
-    }
-    write_atomically(folder / "eval.json", json.dumps(result, indent=2).encode() + b"\n")
+    result |= {"deterministic": args.deterministic, "settings": plain(args)}
+    write_atomically(Path(run_dir, "eval.json"), json.dumps(result, indent=2).encode() + b"\n")
     return policy
 
 
