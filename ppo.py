@@ -339,6 +339,9 @@ def train(args: Args) -> "Policy":
 
 # ---- Environments --------------------------------------------------------------------------------
 
+EPISODE_CAP = 10_000  # where we stop waiting for an episode to end, in an env with no time limit
+CAP_NOTICE = f"episodes are cut at {EPISODE_CAP} steps; set a limit with --env-kwargs max_episode_steps N"
+
 
 def make_env(args: Args, **extra_kwargs: Any) -> gym.Env:
     """One env, for training or evaluation."""
@@ -438,7 +441,7 @@ def check_observation_space(space: gym.Space) -> bool:
 
 def check_step_api(env: gym.Env) -> None:
     """Try one step, since an env written for the old Gym fails obscurely inside wrappers."""
-    reset_rule = "the env uses the old Gym API: reset(seed=None, options=None) must return (obs, info)"
+    reset_rule = "old Gym API: the env's reset(seed=None, options=None) must return (obs, info)"
     try:
         first = env.reset(seed=0, options=None)
     except TypeError as error:
@@ -449,9 +452,7 @@ def check_step_api(env: gym.Env) -> None:
         raise RunError(reset_rule)
     env.action_space.seed(0)
     if len(env.step(env.action_space.sample())) != 5:
-        raise RunError(
-            "the env uses the old Gym API: step must return (obs, reward, terminated, truncated, info)"
-        )
+        raise RunError("old Gym API: the env's step must return (obs, reward, terminated, truncated, info)")
 
 
 def make_flat_env(args: Args, learner_pid: int) -> gym.Env:
@@ -492,9 +493,8 @@ class Envs:
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Returns next_obs, rewards, terminated and truncated. Act on `self.obs`, which follows resets."""
-        flat_obs, rewards, terminated, truncated, info = self.vector.step(
-            self.translator.to_env_actions(actions)
-        )
+        actions = self.translator.to_env_actions(actions)
+        flat_obs, rewards, terminated, truncated, info = self.vector.step(actions)
         self.steps += len(actions)
         check_finite(rewards, "reward", self.steps)
         self.scores += rewards
@@ -557,7 +557,7 @@ class Policy:
 
 def play_episodes(policy: Policy, seeds: list[int], args: Args, video: Path | None = None) -> list[float]:
     """The return of one evaluation episode per seed."""
-    scores = [0.0] * len(seeds)
+    scores, cut = [0.0] * len(seeds), False
     env = make_env(args, render_mode="rgb_array") if video else make_env(args)
     with env, open_video(video, env.metadata.get("render_fps", 30)) as film:
         for episode, seed in enumerate(seeds):
@@ -568,15 +568,15 @@ def play_episodes(policy: Policy, seeds: list[int], args: Args, video: Path | No
                 obs, reward, terminated, truncated, _ = env.step(policy(obs, args.deterministic))
                 scores[episode] += float(reward)
                 if terminated or truncated or is_endless(env, length):
+                    cut |= not (terminated or truncated)
                     break
+    if cut:
+        notify(CAP_NOTICE)
     return scores
 
 
-def is_endless(env: gym.Env, length: int, cap: int = 10_000) -> bool:
-    if length < cap or (env.spec and env.spec.max_episode_steps):
-        return False
-    notify(f"episode cut at {cap} steps; set a time limit with --env-kwargs max_episode_steps N")
-    return True
+def is_endless(env: gym.Env, length: int) -> bool:
+    return length >= EPISODE_CAP and not (env.spec and env.spec.max_episode_steps)
 
 
 # ---- Runs ----------------------------------------------------------------------------------------
@@ -590,6 +590,12 @@ SOURCES = {"run_dir", "resume", "init_from", "eval"}
 FREE_SETTINGS = {
     *("total_timesteps", "device", "num_threads", "torch_deterministic", "async_envs", "checkpoint_every"),
     *("eval_episodes", "deterministic", "capture_video", "track", "wandb_project_name", "wandb_entity"),
+}
+# Every other number need only be finite and not negative.
+POSITIVE_SETTINGS = {
+    *("total_timesteps", "num_steps", "num_threads", "adam_eps", "max_grad_norm"),
+    *("num_envs", "num_minibatches", "update_epochs"),
+    *("hidden_sizes", "clip_coef", "vf_clip_coef", "target_kl"),
 }
 
 
@@ -621,9 +627,6 @@ def check_batch(args: Args) -> None:
 
 
 def check_ranges(args: Args) -> None:
-    """Refuse numbers that make no sense. Those not named here need only be finite and not negative."""
-    positive = {"total_timesteps", "num_envs", "num_steps", "num_minibatches", "update_epochs", "num_threads"}
-    positive |= {"hidden_sizes", "adam_eps", "max_grad_norm", "clip_coef", "vf_clip_coef", "target_kl"}
     for name, setting in asdict(args).items():
         for value in setting if isinstance(setting, tuple | list) else [setting]:
             if not isinstance(value, int | float):
@@ -631,7 +634,7 @@ def check_ranges(args: Args) -> None:
             for broken, rule in [
                 (not abs(value) < 2**63, "finite and under 2^63"),
                 (name in ("gamma", "gae_lambda") and not 0 <= value <= 1, "between 0 and 1"),
-                (name in positive and value <= 0, "positive"),
+                (name in POSITIVE_SETTINGS and value <= 0, "positive"),
                 (name != "init_log_std" and value < 0, "0 or more"),
             ]:
                 if broken:
@@ -694,7 +697,8 @@ def plain(args: Args) -> dict[str, Any]:
 def to_args(settings: dict[str, Any]) -> Args:
     """The inverse of `plain`. A setting newer than the saved run takes its default."""
     known = {name: settings.get(name, default) for name, default in plain(Args()).items()}
-    return Args(**known | {name: tuple(value) for name, value in known.items() if isinstance(value, list)})
+    known.update({name: tuple(value) for name, value in known.items() if isinstance(value, list)})
+    return Args(**known)
 
 
 def merge_saved_settings(args: Args, folder: str) -> Args:
@@ -707,9 +711,8 @@ def merge_saved_settings(args: Args, folder: str) -> Args:
         given.add("device")
     new = {name: asked[name] if name in given else old[name] for name in old}
     if "env_kwargs" in new:
-        new["env_kwargs"] = (old["env_kwargs"] if new["env_id"] == old["env_id"] else {}) | asked[
-            "env_kwargs"
-        ]
+        kept = old["env_kwargs"] if new["env_id"] == old["env_id"] else {}
+        new["env_kwargs"] = kept | asked["env_kwargs"]
 
     changed = {name for name in old if old[name] != new[name]} - SOURCES - FREE_SETTINGS
     if args.init_from and "norm_obs" in changed:
@@ -783,9 +786,7 @@ def load_checkpoint(folder: str | Path) -> dict[str, Any]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version, script = int(checkpoint["format_version"]), checkpoint["script"]
     except Exception as error:  # damaged files raise errors of every type
-        raise RunError(
-            f"{path} is truncated, damaged or not our checkpoint ({type(error).__name__})"
-        ) from error
+        raise RunError(f"{path} is truncated, damaged or not a checkpoint of this project") from error
     if version > FORMAT_VERSION:
         raise RunError(f"{path} has format {version}, newer than this script's {FORMAT_VERSION}: upgrade it")
     if script != SCRIPT:

@@ -1,6 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.13", "gymnasium>=1.4", "numpy>=2", "tensorboard>=2.22", "tyro>=1.0", "ale-py>=0.12.1"]
+# dependencies = [
+#     "torch>=2.13", "gymnasium>=1.4", "numpy>=2", "tensorboard>=2.22", "tyro>=1.0", "ale-py>=0.12.1",
+# ]
 # ///
 """Proximal Policy Optimization (PPO) for Atari games, from pixels.
 
@@ -507,6 +509,12 @@ FREE_SETTINGS = {
     *("total_timesteps", "device", "num_threads", "torch_deterministic", "async_envs", "checkpoint_every"),
     *("eval_episodes", "deterministic", "capture_video", "track", "wandb_project_name", "wandb_entity"),
 }
+# Every other number need only be finite and not negative.
+POSITIVE_SETTINGS = {
+    *("total_timesteps", "num_steps", "num_threads", "adam_eps", "max_grad_norm"),
+    *("num_envs", "num_minibatches", "update_epochs"),
+    *("max_episode_frames", "clip_coef", "vf_clip_coef", "target_kl"),
+}
 
 
 class RunError(Exception):
@@ -537,9 +545,6 @@ def check_batch(args: Args) -> None:
 
 
 def check_ranges(args: Args) -> None:
-    """Refuse numbers that make no sense. Those not named here need only be finite and not negative."""
-    positive = {"total_timesteps", "num_envs", "num_steps", "num_minibatches", "update_epochs", "num_threads"}
-    positive |= {"max_episode_frames", "adam_eps", "max_grad_norm", "clip_coef", "vf_clip_coef", "target_kl"}
     for name, setting in asdict(args).items():
         for value in setting if isinstance(setting, tuple | list) else [setting]:
             if not isinstance(value, int | float):
@@ -547,7 +552,7 @@ def check_ranges(args: Args) -> None:
             for broken, rule in [
                 (not abs(value) < 2**63, "finite and under 2^63"),
                 (name in ("gamma", "gae_lambda") and not 0 <= value <= 1, "between 0 and 1"),
-                (name in positive and value <= 0, "positive"),
+                (name in POSITIVE_SETTINGS and value <= 0, "positive"),
                 (name != "init_log_std" and value < 0, "0 or more"),
             ]:
                 if broken:
@@ -599,7 +604,8 @@ def plain(args: Args) -> dict[str, Any]:
 def to_args(settings: dict[str, Any]) -> Args:
     """The inverse of `plain`. A setting newer than the saved run takes its default."""
     known = {name: settings.get(name, default) for name, default in plain(Args()).items()}
-    return Args(**known | {name: tuple(value) for name, value in known.items() if isinstance(value, list)})
+    known.update({name: tuple(value) for name, value in known.items() if isinstance(value, list)})
+    return Args(**known)
 
 
 def merge_saved_settings(args: Args, folder: str) -> Args:
@@ -612,9 +618,8 @@ def merge_saved_settings(args: Args, folder: str) -> Args:
         given.add("device")
     new = {name: asked[name] if name in given else old[name] for name in old}
     if "env_kwargs" in new:
-        new["env_kwargs"] = (old["env_kwargs"] if new["env_id"] == old["env_id"] else {}) | asked[
-            "env_kwargs"
-        ]
+        kept = old["env_kwargs"] if new["env_id"] == old["env_id"] else {}
+        new["env_kwargs"] = kept | asked["env_kwargs"]
 
     changed = {name for name in old if old[name] != new[name]} - SOURCES - FREE_SETTINGS
     if args.init_from and "norm_obs" in changed:
@@ -688,9 +693,7 @@ def load_checkpoint(folder: str | Path) -> dict[str, Any]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version, script = int(checkpoint["format_version"]), checkpoint["script"]
     except Exception as error:  # damaged files raise errors of every type
-        raise RunError(
-            f"{path} is truncated, damaged or not our checkpoint ({type(error).__name__})"
-        ) from error
+        raise RunError(f"{path} is truncated, damaged or not a checkpoint of this project") from error
     if version > FORMAT_VERSION:
         raise RunError(f"{path} has format {version}, newer than this script's {FORMAT_VERSION}: upgrade it")
     if script != SCRIPT:

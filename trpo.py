@@ -1,0 +1,1209 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.13", "gymnasium[mujoco]>=1.4", "numpy>=2", "tensorboard>=2.22", "tyro>=1.0"]
+# ///
+"""Trust Region Policy Optimization (TRPO), for discrete and continuous actions.
+
+Act for a while, and estimate how much better than expected each action turned out: its advantage.
+Then take the one step that makes the better actions likeliest while moving the policy, measured by
+KL divergence, no further than a set bound. Check that it kept the bound, and shorten it if not.
+
+Schulman et al., 2015, https://arxiv.org/abs/1502.05477. Read reinforce.py first: this adds a critic,
+and a step whose length is set in probabilities instead of weights.
+
+    python trpo.py
+    python trpo.py --env-id CartPole-v1 --total-timesteps 3e5
+    python trpo.py --env-id Hopper-v5 --max-kl 0.02 --run-dir runs/hopper
+    python trpo.py --eval runs/hopper --deterministic
+"""
+
+import io
+import json
+import math
+import os
+import random
+import re
+import shlex
+import shutil
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
+from functools import partial
+from importlib import import_module, metadata
+from itertools import count, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, Self
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+
+# ---- Settings ------------------------------------------------------------------------------------
+
+
+@dataclass(kw_only=True)
+class Args:
+    # The task
+    env_id: str = "HalfCheetah-v5"  # a Gymnasium id, or module:Name-v0 for an env of your own
+    env_kwargs: dict[str, int | float | bool | str] = field(default_factory=dict)  # name value ...
+    total_timesteps: float = 1_000_000  # budget of env steps, rounded down to whole batches; 1e6 works
+    seed: int = 1  # the same seed repeats a CPU run exactly
+
+    # Collecting
+    num_envs: int = 8  # envs stepped side by side
+    num_steps: int = 256  # steps of each env per rollout; a batch is num-envs x num-steps
+    async_envs: bool = False  # step each env in its own process, which pays only for slow envs
+    norm_obs: bool = True  # standardize and clip observations
+    norm_reward: bool = True  # scale and clip rewards
+    rescale_actions: bool = True  # map [-1, 1] onto the env's bounds, instead of only clipping
+
+    # The networks
+    hidden_sizes: tuple[int, ...] = (64, 64)  # widths of the hidden layers
+    ortho_init: bool = True  # start from orthogonal weights
+    init_log_std: float = 0.0  # log of the first policy's standard deviation
+
+    # The policy's step
+    gamma: float = 0.99  # discount per step
+    gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the observed rewards
+    bootstrap_timeouts: bool = True  # at a time limit, count the value of the state reached
+    norm_adv: bool = True  # standardize advantages over the batch
+    ent_coef: float = 0.0  # weight of the entropy bonus
+    max_kl: float = 0.01  # delta: the most that one update may move the policy
+    cg_iters: int = 10  # iterations of conjugate gradient
+    cg_damping: float = 0.1  # added to the Fisher matrix's diagonal, to keep the solve stable
+    fisher_stride: int = 5  # estimate the Fisher matrix from every n-th observation
+    line_search_steps: int = 10  # step lengths to try, each 0.8 of the last
+
+    # The critic's fit
+    learning_rate: float = 1e-3  # Adam's step size
+    anneal_lr: bool = False  # lower the learning rate linearly to 0 over the budget
+    adam_eps: float = 1e-5  # added to Adam's denominator
+    max_grad_norm: float = 0.5  # longest gradient that Adam is given
+    update_epochs: int = 5  # passes over each batch
+    num_minibatches: int = 16  # gradient steps per pass
+
+    # The run
+    exp_name: str = "trpo"  # a label, used in the default folder name
+    run_dir: str | None = None  # folder to write; None is runs/{env}__{exp}__{seed}__{time}
+    resume: str | None = None  # continue the run in this folder
+    init_from: str | None = None  # start a new run from this folder's weights, normalizers and settings
+    eval: str | None = None  # only evaluate the run in this folder
+    eval_episodes: int = 10  # episodes in an evaluation; 0 skips the one after training
+    deterministic: bool = False  # evaluate the likeliest action instead of a sample
+    capture_video: bool = False  # film the first episode of the evaluation
+    checkpoint_every: float = 60.0  # seconds between checkpoints
+    device: str = "cpu"  # a torch device; --cuda and --no-cuda are short for cuda and cpu
+    num_threads: int = 1  # torch's CPU threads
+    torch_deterministic: bool = True  # ask cuDNN for repeatable results
+    track: bool = False  # mirror the logs to Weights & Biases
+    wandb_project_name: str = "onefile-rl"  # the project for --track
+    wandb_entity: str | None = None  # the team or user for --track
+
+    def __new__(cls, **given: Any) -> Self:
+        args = super().__new__(cls)
+        vars(args)["given"] = set(given)  # a saved run supplies only the settings that were not given
+        return args
+
+
+# ---- Model ---------------------------------------------------------------------------------------
+
+
+def make_mlp(inputs: int, outputs: int, head_gain: float, args: Args) -> nn.Sequential:
+    def linear(fan_in: int, fan_out: int, gain: float) -> nn.Linear:
+        layer = nn.Linear(fan_in, fan_out)
+        if args.ortho_init:  # orthogonal weights keep the signal's scale through the layers
+            nn.init.orthogonal_(layer.weight, gain)
+            nn.init.zeros_(layer.bias)
+        return layer
+
+    sizes = [inputs, *args.hidden_sizes]
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in pairwise(sizes):  # two tanh layers of 64 suit small tasks
+        layers += [linear(fan_in, fan_out, math.sqrt(2)), nn.Tanh()]
+    return nn.Sequential(*layers, linear(sizes[-1], outputs, head_gain))
+
+
+class Categorical(nn.Module):
+    """Discrete actions, in independent parts. A row of `policies` holds every option's log-prob."""
+
+    def __init__(self, choices: list[int]) -> None:
+        super().__init__()
+        self.choices, self.inputs = choices, sum(choices)  # options in each part: [2] for CartPole
+
+    def draw_noise(self, *shape: int) -> Tensor:
+        """Gumbel noise: the argmax of logits plus this is an exact sample from their softmax."""
+        return -torch.empty(*shape, self.inputs).exponential_().log()
+
+    def choose(self, scores: Tensor) -> Tensor:
+        return torch.stack([part.argmax(1) for part in scores.split_with_sizes(self.choices, 1)], 1)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return torch.cat([part.log_softmax(1) for part in logits.split_with_sizes(self.choices, 1)], 1)
+
+    def log_prob(self, policies: Tensor, actions: Tensor) -> Tensor:
+        parts = enumerate(policies.split_with_sizes(self.choices, 1))
+        return torch.cat([part.gather(1, actions[:, i : i + 1].long()) for i, part in parts], 1).sum(1)
+
+    def entropy(self, policies: Tensor) -> Tensor:
+        return -(policies.exp() * policies).sum(1)
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        return (old.exp() * (old - new)).sum(1)
+
+
+class Gaussian(nn.Module):
+    """Continuous actions, in independent dimensions. A row of `policies` holds means, then log stds."""
+
+    def __init__(self, size: int, init_log_std: float) -> None:
+        super().__init__()
+        self.inputs = size
+        self.log_std = nn.Parameter(torch.full((size,), float(init_log_std)))  # the same in every state
+
+    def draw_noise(self, *shape: int) -> Tensor:
+        """Gaussian noise with the policy's spread: a mean plus this is a sample from the policy."""
+        return torch.randn(*shape, self.inputs) * self.log_std.exp().cpu()
+
+    def choose(self, noisy_means: Tensor) -> Tensor:
+        return noisy_means
+
+    def forward(self, means: Tensor) -> Tensor:
+        return torch.cat([means, self.log_std.expand_as(means)], 1)
+
+    def log_prob(self, policies: Tensor, actions: Tensor) -> Tensor:
+        means, log_stds = policies.chunk(2, 1)
+        z = (actions - means) / log_stds.exp()
+        return (-0.5 * z.square() - log_stds - 0.5 * math.log(2 * math.pi)).sum(1)
+
+    def entropy(self, policies: Tensor) -> Tensor:
+        return (policies.chunk(2, 1)[1] + 0.5 * math.log(2 * math.pi * math.e)).sum(1)
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        (old_means, old_log_stds), (means, log_stds) = old.chunk(2, 1), new.chunk(2, 1)
+        z, log_shrink = (old_means - means) / log_stds.exp(), old_log_stds - log_stds
+        return (0.5 * (z.square() + (2 * log_shrink).expm1()) - log_shrink).sum(1)
+
+
+class Agent(nn.Module):
+    """An actor that sets the action distribution, and a critic that predicts the return."""
+
+    def __init__(self, obs_size: int, distribution: Categorical | Gaussian, args: Args) -> None:
+        super().__init__()
+        self.distribution = distribution
+        # Any nn.Module can replace either network. The actor's tiny gain starts it with no preferences.
+        self.actor: nn.Module = make_mlp(obs_size, distribution.inputs, 0.01, args)
+        self.critic: nn.Module = make_mlp(obs_size, 1, 1.0, args)
+
+    def draw_noise(self, *shape: int) -> Tensor:
+        return self.distribution.draw_noise(*shape)
+
+    def act(self, obs: Tensor, noise: Tensor) -> Tensor:
+        """Sample actions, [B, parts]. Zero noise gives the likeliest ones."""
+        return self.distribution.choose(self.actor(obs) + noise)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The policy in each state: one row of the distribution's parameters."""
+        return self.distribution(self.actor(obs))
+
+    def value(self, obs: Tensor) -> Tensor:
+        return self.critic(obs).flatten()
+
+    def policy_parameters(self) -> list[nn.Parameter]:
+        return [p for p in (*self.actor.parameters(), *self.distribution.parameters()) if p.requires_grad]
+
+
+# ---- Experience ----------------------------------------------------------------------------------
+
+
+class RolloutBuffer:
+    """T steps of N envs. Index t is transition t in every array."""
+
+    def __init__(self, num_steps: int, num_envs: int, obs_size: int, action_size: int) -> None:
+        shape = (num_steps, num_envs)
+        self.obs = np.zeros((*shape, obs_size), np.float32)  # as the policy saw them
+        self.actions = np.zeros((*shape, action_size), np.float32)  # as sampled, before any clipping
+        self.next_obs = np.zeros_like(self.obs)  # where the action led, even if the env then reset
+        self.rewards = np.zeros(shape, np.float32)
+        self.terminated = np.zeros(shape, bool)  # the task ended
+        self.truncated = np.zeros(shape, bool)  # time ran out
+        # The update changes the weights, after which these could not be computed again.
+        self.log_probs = np.zeros(shape, np.float32)
+        self.policies = np.zeros((*shape, 0), np.float32)  # the whole distributions, for the exact KL
+        self.values = np.zeros(shape, np.float32)
+        self.next_values = np.zeros(shape, np.float32)
+
+
+def as_rows(array: np.ndarray | Tensor, device: str) -> Tensor:
+    """[T, N, ...] becomes [T * N, ...], with no copy on the CPU."""
+    return torch.as_tensor(array, device=device).flatten(0, 1)
+
+
+@torch.inference_mode()
+def collect_rollout(agent: Agent, envs: "Envs", buffer: RolloutBuffer, device: str) -> None:
+    # N envs take T steps each, and unfinished episodes carry on in the next rollout.
+    shape = buffer.rewards.shape
+    for t, noise in enumerate(agent.draw_noise(*shape).to(device)):
+        buffer.obs[t] = envs.obs
+        buffer.actions[t] = actions = agent.act(torch.from_numpy(envs.obs).to(device), noise).cpu().numpy()
+        buffer.next_obs[t], buffer.rewards[t], buffer.terminated[t], buffer.truncated[t] = envs.step(actions)
+
+    # These are still the weights that acted, so one pass gives what a pass at each step would.
+    obs = as_rows(buffer.obs, device)
+    policies = agent(obs)
+    log_probs = agent.distribution.log_prob(policies, as_rows(buffer.actions, device))
+    buffer.log_probs[:] = log_probs.view(shape).cpu().numpy()
+    buffer.policies = policies.view(*shape, -1).cpu().numpy()
+    buffer.values[:] = agent.value(obs).view(shape).cpu().numpy()
+    buffer.next_values[:] = agent.value(as_rows(buffer.next_obs, device)).view(shape).cpu().numpy()
+
+
+# ---- Learning ------------------------------------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    """One row per transition."""
+
+    obs: Tensor
+    actions: Tensor
+    old_log_probs: Tensor
+    old_policies: Tensor
+    old_values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+def compute_gae(buffer: RolloutBuffer, args: Args) -> np.ndarray:
+    """Advantages, [T, N]: A_t = δ_t + γλ A_t+1, where δ_t = r_t + γ V(s_t+1) - V(s_t)."""
+    ended = buffer.terminated | buffer.truncated
+    # A time limit stops the episode, but the state reached still has a future.
+    no_future = buffer.terminated if args.bootstrap_timeouts else ended
+    deltas = buffer.rewards + args.gamma * np.where(no_future, 0, buffer.next_values) - buffer.values
+    # GAE blends the critic's bias with the rewards' noise, and never crosses an ending.
+    decay = args.gamma * args.gae_lambda * ~ended
+    advantages = deltas.copy()
+    for t in reversed(range(len(deltas) - 1)):
+        advantages[t] += decay[t] * advantages[t + 1]
+    return advantages
+
+
+def make_batch(buffer: RolloutBuffer, args: Args) -> Batch:
+    advantages = compute_gae(buffer, args)
+    returns = advantages + buffer.values  # an advantage is a return minus the value, so add it back
+    if args.norm_adv:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    stored = (buffer.obs, buffer.actions, buffer.log_probs, buffer.policies, buffer.values)
+    return Batch(*(as_rows(column, args.device) for column in (*stored, advantages, returns)))
+
+
+def surrogate_and_kl(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor]:
+    """What a step should raise, L = mean(ratio * A), and what it must keep small, mean KL(old || new)."""
+    policies = agent(batch.obs)
+    # The ratio to the stored log-probs lets the old policy's samples judge a new policy.
+    ratio = (agent.distribution.log_prob(policies, batch.actions) - batch.old_log_probs).exp()
+    surrogate = (ratio * batch.advantages + args.ent_coef * agent.distribution.entropy(policies)).mean()
+    return surrogate, agent.distribution.kl(batch.old_policies, policies).mean()
+
+
+def flat_gradient(output: Tensor, agent: Agent, **options: Any) -> Tensor:
+    parts = torch.autograd.grad(output, agent.policy_parameters(), materialize_grads=True, **options)
+    return torch.cat([part.flatten() for part in parts])
+
+
+def make_fisher_product(agent: Agent, batch: Batch, args: Args) -> Callable[[Tensor], Tensor]:
+    """v -> (F + damping I) v, where F is the KL's Hessian: a matrix too large to build."""
+    rows = slice(None, None, args.fisher_stride)
+    # The policy has not moved yet, so this KL and its gradient are both zero. Its second derivative
+    # is not, and says how fast the KL will grow in each direction: KL(step) ≈ ½ stepᵀ F step.
+    kl = agent.distribution.kl(batch.old_policies[rows], agent(batch.obs[rows])).mean()
+    kl_gradient = flat_gradient(kl, agent, create_graph=True)
+    return lambda v: flat_gradient(kl_gradient @ v, agent, retain_graph=True) + args.cg_damping * v
+
+
+def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iterations: int) -> Tensor:
+    """Approximately solve A x = target, given only v -> A v."""
+    x, residual, direction = torch.zeros_like(target), target, target
+    for _ in range(iterations):
+        error = residual @ residual
+        if error < 1e-10:
+            break
+        bent = product(direction)
+        curvature = direction @ bent
+        if not curvature > 0:  # with no damping F can be flat, and dividing by this would give NaN
+            break
+        x = x + error / curvature * direction
+        residual = residual - error / curvature * bent
+        direction = residual + (residual @ residual) / error * direction
+    return x
+
+
+def propose_step(agent: Agent, batch: Batch, args: Args) -> Tensor:
+    """The natural gradient s = F⁻¹g, scaled so that the predicted KL, ½ sᵀFs, equals δ."""
+    gradient = flat_gradient(surrogate_and_kl(agent, batch, args)[0], agent)
+    fisher_product = make_fisher_product(agent, batch, args)
+    direction = conjugate_gradient(fisher_product, gradient, args.cg_iters)
+    curvature = direction @ fisher_product(direction)
+    if not curvature > 0:  # a zero gradient: there is nowhere to go
+        return torch.zeros_like(direction)
+    return direction * (2 * args.max_kl / curvature).sqrt()
+
+
+@torch.no_grad()
+def line_search(agent: Agent, batch: Batch, full_step: Tensor, args: Args) -> int:
+    """Take the longest acceptable fraction of the step, or none. Returns how many were rejected."""
+    parameters = agent.policy_parameters()
+    start = torch.cat([parameter.flatten() for parameter in parameters])
+
+    def move_to(weights: Tensor) -> None:
+        for parameter, part in zip(parameters, weights.split([p.numel() for p in parameters]), strict=True):
+            parameter.copy_(part.view_as(parameter))
+
+    before, _ = surrogate_and_kl(agent, batch, args)
+    for backtracks in range(args.line_search_steps):
+        move_to(start + 0.8**backtracks * full_step)
+        # The prediction was a quadratic fitted to a sample. Only measuring makes the bound a promise.
+        surrogate, kl = surrogate_and_kl(agent, batch, args)
+        if kl.isfinite() and surrogate.isfinite() and kl.item() <= args.max_kl and surrogate > before:
+            return backtracks
+    move_to(start)
+    return args.line_search_steps
+
+
+def fit_critic(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> float:
+    """Plain regression on the returns. Returns the mean loss."""
+    parameters = list(agent.critic.parameters())
+    losses = []
+    for _ in range(args.update_epochs):
+        for rows in torch.randperm(len(batch.obs)).to(args.device).tensor_split(args.num_minibatches):
+            loss = 0.5 * (agent.value(batch.obs[rows]) - batch.returns[rows]).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            optimizer.step()
+            losses.append(loss.detach())
+    return torch.stack(losses).mean().item()
+
+
+def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
+    """One step of the policy, then a fit of the critic. Returns the diagnostics."""
+    backtracks = line_search(agent, batch, propose_step(agent, batch, args), args)
+    value_loss = fit_critic(agent, optimizer, batch, args)
+
+    with torch.no_grad():
+        surrogate, kl = surrogate_and_kl(agent, batch, args)
+        policies = agent(batch.obs)
+        return {
+            "policy_loss": -surrogate.item(),
+            "value_loss": value_loss,
+            "entropy": agent.distribution.entropy(policies).mean().item(),
+            "kl": kl.item(),
+            "backtracks": backtracks,
+            **measure_movement(agent.distribution.log_prob(policies, batch.actions) - batch.old_log_probs),
+            **explained_variance(batch.old_values, batch.returns),
+        }
+
+
+def measure_movement(log_ratio: Tensor) -> dict[str, float]:
+    """How far a step moved the policy, in PPO's terms, so that all the scripts share their charts."""
+    return {
+        "old_approx_kl": -log_ratio.mean().item(),
+        "approx_kl": (log_ratio.expm1() - log_ratio).mean().item(),
+        "clipfrac": (log_ratio.expm1().abs() > 0.2).float().mean().item(),
+    }
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> dict[str, float]:
+    """1 for a perfect critic, 0 for one no better than a constant. Left out if all returns are equal."""
+    total, unexplained = returns.var(correction=0).item(), (returns - values).var(correction=0).item()
+    return {"explained_variance": 1 - unexplained / total} if total > 0 else {}
+
+
+# ---- Training ------------------------------------------------------------------------------------
+
+
+def train(args: Args) -> "Policy":
+    args = prepare(args)
+    batch_size = args.num_envs * args.num_steps
+    budget = int(args.total_timesteps // batch_size) * batch_size
+
+    with closing(Envs(args)) as envs:
+        agent = make_agent(envs.translator, args)
+        critic_weights = agent.critic.parameters()  # the policy has no optimizer, and no learning rate
+        optimizer = torch.optim.Adam(critic_weights, args.learning_rate, eps=args.adam_eps, fused=True)
+        buffer = RolloutBuffer(args.num_steps, args.num_envs, envs.obs_size, envs.action_size)
+
+        with Run(args, budget, agent, optimizer, envs) as run:
+            while envs.steps < budget:
+                if args.anneal_lr:
+                    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - envs.steps / budget)
+                collect_rollout(agent, envs, buffer, args.device)
+                diagnostics = update(agent, optimizer, make_batch(buffer, args), args)
+                run.record(diagnostics)
+
+    return evaluate(run.folder, args)
+
+
+# ---- Environments --------------------------------------------------------------------------------
+
+EPISODE_CAP = 10_000  # where we stop waiting for an episode to end, in an env with no time limit
+CAP_NOTICE = f"episodes are cut at {EPISODE_CAP} steps; set a limit with --env-kwargs max_episode_steps N"
+
+
+def make_env(args: Args, **extra_kwargs: Any) -> gym.Env:
+    """One env, for training or evaluation."""
+    if not re.fullmatch(r"([^:.][^:]*:)?[^:]+", args.env_id):
+        raise RunError(f"--env-id {args.env_id!r} is neither Name-v0 nor module:Name-v0")
+    if ":" in args.env_id and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    kwargs: dict[str, Any] = {"disable_env_checker": True} | args.env_kwargs | extra_kwargs
+    try:
+        env = gym.make(args.env_id, **kwargs)
+    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
+        misuse = ["gymnasium.Env", *(f"unexpected keyword argument {name!r}" for name in kwargs)]
+        if isinstance(error, TypeError) and not any(phrase in str(error) for phrase in misuse):
+            raise  # a bug inside the env, whose author needs the traceback
+        raise RunError(f"cannot make {args.env_id}: {str(error).split(' was raised from')[0]}") from error
+    # Add your wrappers here: env = MyWrapper(env)
+    return env
+
+
+class ActionMap:
+    """Turns the agent's choices, which count from 0, or its unbounded samples into the env's actions."""
+
+    def __init__(self, space: gym.Space, args: Args) -> None:
+        self.space: Any = space
+        self.choices: list[int] = []  # stays empty for continuous actions
+        self.offset, self.scale = getattr(space, "start", 0), np.array(1)
+        if isinstance(space, gym.spaces.Discrete):
+            self.choices = [int(space.n)]
+        elif isinstance(space, gym.spaces.MultiDiscrete):
+            self.choices = space.nvec.flatten().tolist()
+        elif isinstance(space, gym.spaces.MultiBinary):
+            self.choices = [2] * math.prod(space.shape)
+        elif isinstance(space, gym.spaces.Box):
+            # [-1, 1] maps onto finite bounds, or samples near 0 would never find [100, 200].
+            # Some envs write the largest float for "no bound".
+            mapped = (space.low > -1e30) & (space.high < 1e30) & args.rescale_actions
+            low, high = np.where(mapped, space.low, -1.0), np.where(mapped, space.high, 1.0)
+            self.offset, self.scale = (high + low) / 2, (high - low) / 2
+        else:
+            raise RunError(f"{args.env_id} has {type(space).__name__} actions: wrap it in make_env")
+        self.size = math.prod(space.shape or ())
+
+    def __call__(self, actions: np.ndarray) -> np.ndarray:
+        actions = self.offset + self.scale * actions.reshape(-1, *self.space.shape)
+        if not self.choices:  # only the env's copy is clipped: the stored log-prob is the unclipped sample's
+            actions = actions if self.space.dtype.kind == "f" else actions.round()
+            actions = actions.clip(self.space.low, self.space.high)
+        return actions.astype(self.space.dtype)
+
+
+def make_agent(translator: "Translator", args: Args) -> Agent:
+    choices, size = translator.to_env_actions.choices, translator.to_env_actions.size
+    distribution = Categorical(choices) if choices else Gaussian(size, args.init_log_std)
+    return Agent(translator.obs_size, distribution, args).to(args.device)
+
+
+class RunningMoments:
+    """The mean and variance of every row seen so far, in float64."""
+
+    def __init__(self, *shape: int) -> None:
+        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
+
+    def update(self, rows: np.ndarray) -> None:
+        mean = rows.sum(0) / len(rows)
+        self.merge(mean, np.square(rows - mean).sum(0) / len(rows), len(rows))
+
+    def merge(self, mean: np.ndarray, var: np.ndarray, weight: float) -> None:
+        self.count += weight
+        share, shift = weight / self.count, mean - self.mean
+        self.mean = self.mean + share * shift
+        self.var = (1 - share) * (self.var + share * shift * shift) + share * var
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: torch.tensor(value, dtype=torch.float64) for name, value in vars(self).items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.mean, self.var, self.count = state["mean"].numpy(), state["var"].numpy(), state["count"].item()
+
+
+class Translator:
+    """Stands between an env's spaces and the agent's flat arrays, in training and afterwards."""
+
+    def __init__(self, args: Args) -> None:
+        with make_env(args) as env:
+            self.space, action_space = env.observation_space, env.action_space
+            self.to_env_actions = ActionMap(action_space, args)
+            self.has_pixels = check_observation_space(self.space)
+            check_step_api(env.unwrapped)
+        self.obs_size = gym.spaces.flatdim(self.space)
+        self.norm_obs = args.norm_obs
+        self.moments = RunningMoments(self.obs_size)
+
+    def to_inputs(self, flat_obs: np.ndarray) -> np.ndarray:
+        if self.norm_obs:  # standardize, since networks learn best from inputs of one scale
+            flat_obs = (flat_obs - self.moments.mean) / np.sqrt(self.moments.var + 1e-8)
+            flat_obs = flat_obs.clip(-10, 10)  # so that an outlier cannot swamp the network
+        return flat_obs.astype(np.float32)
+
+
+def check_observation_space(space: gym.Space) -> bool:
+    """Refuse what has no fixed size. Returns whether the space holds an image."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple | gym.spaces.OneOf):
+        parts = space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
+        return sum(check_observation_space(part) for part in parts) > 0
+    if space.shape is None:
+        raise RunError(f"{type(space).__name__} observations are not supported: encode them in make_env")
+    return len(space.shape) >= 2 and space.dtype == np.uint8 and math.prod(space.shape) >= 1024
+
+
+def check_step_api(env: gym.Env) -> None:
+    """Try one step, since an env written for the old Gym fails obscurely inside wrappers."""
+    reset_rule = "old Gym API: the env's reset(seed=None, options=None) must return (obs, info)"
+    try:
+        first = env.reset(seed=0, options=None)
+    except TypeError as error:
+        if "reset() got an unexpected keyword" not in str(error):
+            raise
+        raise RunError(reset_rule) from error
+    if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
+        raise RunError(reset_rule)
+    env.action_space.seed(0)
+    if len(env.step(env.action_space.sample())) != 5:
+        raise RunError("old Gym API: the env's step must return (obs, reward, terminated, truncated, info)")
+
+
+def make_flat_env(args: Args, learner_pid: int) -> gym.Env:
+    if os.getpid() != learner_pid:  # an --async-envs worker leaves it to the learner to save and stop
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Flattening also copies, which protects final observations from an env that reuses one array.
+    return gym.wrappers.FlattenObservation(make_env(args))
+
+
+class Envs:
+    """N envs that take and give clean arrays, and keep the score of their episodes."""
+
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.translator = Translator(args)
+        self.obs_size, self.action_size = self.translator.obs_size, self.translator.to_env_actions.size
+        check_memory(args, bytes_per_step=8 * (self.obs_size + self.action_size) + 18)
+        if self.translator.has_pixels:
+            notify("pixels are being flattened into one vector; a CNN would suit them better")
+        vector_class = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
+        # The default mode would spend a filler step on each reset.
+        self.vector: gym.vector.VectorEnv = vector_class(
+            [partial(make_flat_env, args, os.getpid())] * args.num_envs,
+            copy=False,
+            autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
+        )
+        self.normalizers = {"obs": self.translator.moments, "return": RunningMoments()}
+        self.finished: list[tuple[int, float, int]] = []  # step, return and length, until they are logged
+
+    def start(self, steps: int) -> None:
+        """Begin new episodes, with `steps` already taken."""
+        self.steps, size = steps, self.args.num_envs
+        self.scores, self.lengths, self.discounted = np.zeros(size), np.zeros(size, int), np.zeros(size)
+        # Hashed, since seed + i would give runs 1 and 2 most of their env streams in common.
+        seeds = np.random.SeedSequence([self.args.seed, steps]).generate_state(size).tolist()
+        self.obs = self.observe(self.vector.reset(seed=seeds)[0])
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Returns next_obs, rewards, terminated and truncated. Act on `self.obs`, which follows resets."""
+        actions = self.translator.to_env_actions(actions)
+        flat_obs, rewards, terminated, truncated, info = self.vector.step(actions)
+        self.steps += len(actions)
+        check_finite(rewards, "reward", self.steps)
+        self.scores += rewards
+        self.lengths += 1
+        if self.args.norm_reward:
+            rewards = self.scale(rewards)
+        next_obs = self.obs = self.observe(flat_obs)
+
+        if "final_obs" in info:
+            next_obs = next_obs.copy()
+            for i in np.flatnonzero(terminated | truncated).tolist():
+                check_finite(info["final_obs"][i], "observation", self.steps)
+                next_obs[i] = self.translator.to_inputs(info["final_obs"][i])
+                own_step = self.steps - len(actions) + i + 1
+                self.finished.append((own_step, float(self.scores[i]), int(self.lengths[i])))
+                self.scores[i] = self.lengths[i] = self.discounted[i] = 0
+        return next_obs, rewards, terminated, truncated
+
+    def observe(self, flat_obs: np.ndarray) -> np.ndarray:
+        check_finite(flat_obs, "observation", self.steps)
+        if self.args.norm_obs:
+            self.normalizers["obs"].update(flat_obs.astype(np.float64))
+        return self.translator.to_inputs(flat_obs)
+
+    def scale(self, rewards: np.ndarray) -> np.ndarray:
+        # Divide by the spread of the discounted return, so that values stay near 1. The
+        # mean stays in: shifting every reward would change whether a long episode is worth having.
+        self.discounted = self.args.gamma * self.discounted + rewards
+        self.normalizers["return"].update(self.discounted)
+        scaled = rewards / math.sqrt(self.normalizers["return"].var + 1e-8)
+        return scaled.clip(-10, 10)  # so that one freak reward cannot swamp a batch
+
+    def close(self) -> None:
+        if isinstance(self.vector, gym.vector.AsyncVectorEnv):
+            # After an interrupt or a crash, a worker may be in mid-step or dead.
+            with suppress(EOFError, OSError), warnings.catch_warnings(action="ignore"):
+                self.vector.close(timeout=2)
+            for worker in self.vector.processes:
+                worker.kill()
+                worker.join()
+            self.vector.closed = True
+        self.vector.close()
+
+
+class Policy:
+    """A trained agent with frozen statistics: `action = policy(raw_observation)`."""
+
+    def __init__(self, args: Args, checkpoint: dict[str, Any]) -> None:
+        self.translator, self.device = Translator(args), args.device
+        self.agent = make_agent(self.translator, args).eval()
+        restore(checkpoint, self.agent, {"obs": self.translator.moments})
+
+    @torch.inference_mode()
+    def __call__(self, obs: Any, deterministic: bool = False) -> Any:
+        inputs = self.translator.to_inputs(np.asarray(gym.spaces.flatten(self.translator.space, obs))[None])
+        noise = torch.zeros(1) if deterministic else self.agent.draw_noise(1)
+        actions = self.agent.act(torch.from_numpy(inputs).to(self.device), noise.to(self.device))
+        return self.translator.to_env_actions(actions.cpu().numpy())[0]
+
+
+def play_episodes(policy: Policy, seeds: list[int], args: Args, video: Path | None = None) -> list[float]:
+    """The return of one evaluation episode per seed."""
+    scores, cut = [0.0] * len(seeds), False
+    env = make_env(args, render_mode="rgb_array") if video else make_env(args)
+    with env, open_video(video, env.metadata.get("render_fps", 30)) as film:
+        for episode, seed in enumerate(seeds):
+            obs, _ = env.reset(seed=seed)
+            for length in count(1):
+                if film is not None:
+                    film.append_data(env.render())
+                obs, reward, terminated, truncated, _ = env.step(policy(obs, args.deterministic))
+                scores[episode] += float(reward)
+                if terminated or truncated or is_endless(env, length):
+                    cut |= not (terminated or truncated)
+                    break
+    if cut:
+        notify(CAP_NOTICE)
+    return scores
+
+
+def is_endless(env: gym.Env, length: int) -> bool:
+    return length >= EPISODE_CAP and not (env.spec and env.spec.max_episode_steps)
+
+
+# ---- Runs ----------------------------------------------------------------------------------------
+# Folders, logs, checkpoints and the command line. Nothing below is part of the algorithm.
+
+SCRIPT = "trpo"  # written into checkpoints, so that a renamed copy of this file still opens them
+FORMAT_VERSION = 1
+# These belong to one command, and never carry over from a saved run.
+SOURCES = {"run_dir", "resume", "init_from", "eval"}
+# These do not affect what is learnt, so a resumed run may change them.
+FREE_SETTINGS = {
+    *("total_timesteps", "device", "num_threads", "torch_deterministic", "async_envs", "checkpoint_every"),
+    *("eval_episodes", "deterministic", "capture_video", "track", "wandb_project_name", "wandb_entity"),
+}
+# Every other number need only be finite and not negative.
+POSITIVE_SETTINGS = {
+    *("total_timesteps", "num_steps", "num_threads", "adam_eps", "max_grad_norm"),
+    *("num_envs", "num_minibatches", "update_epochs"),
+    *("hidden_sizes", "max_kl", "cg_iters", "fisher_stride", "line_search_steps"),
+}
+
+
+class RunError(Exception):
+    """A fault that the user can put right. The command line prints it with no traceback."""
+
+
+def notify(message: str) -> None:
+    print(f"note: {message}", file=sys.stderr, flush=True)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_finite(values: Any, what: str, step: int) -> None:
+    if not np.isfinite(values).all():
+        raise RunError(f"{what} is NaN or infinite at step {step}")
+
+
+def check_batch(args: Args) -> None:
+    batch_size = args.num_envs * args.num_steps
+    batch = f"--num-envs {args.num_envs} x --num-steps {args.num_steps} = {batch_size} steps"
+    if args.total_timesteps < batch_size:
+        raise RunError(f"--total-timesteps {args.total_timesteps:.0f} is less than one batch: {batch}")
+    if batch_size < max(args.num_minibatches, 2):  # a lone advantage would be standardized to 0
+        raise RunError(f"{batch}, fewer than 2 or than --num-minibatches {args.num_minibatches}")
+
+
+def check_ranges(args: Args) -> None:
+    for name, setting in asdict(args).items():
+        for value in setting if isinstance(setting, tuple | list) else [setting]:
+            if not isinstance(value, int | float):
+                continue
+            for broken, rule in [
+                (not abs(value) < 2**63, "finite and under 2^63"),
+                (name in ("gamma", "gae_lambda") and not 0 <= value <= 1, "between 0 and 1"),
+                (name in POSITIVE_SETTINGS and value <= 0, "positive"),
+                (name != "init_log_std" and value < 0, "0 or more"),
+            ]:
+                if broken:
+                    raise RunError(f"{flag(name)} must be {rule}, not {value}")
+
+
+def check_memory(args: Args, bytes_per_step: int) -> None:
+    # Allocating is no test: the system promises memory freely, then kills the run when it is used.
+    needed = args.num_envs * args.num_steps * bytes_per_step
+    if sys.platform != "win32" and needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        sizes = f"--num-envs {args.num_envs} x --num-steps {args.num_steps}"
+        raise RunError(f"a buffer of {sizes} needs {needed / 1e9:,.1f} GB, more than this machine's memory")
+
+
+def device_works(device: str) -> bool:
+    with suppress(RuntimeError, AssertionError, ImportError):
+        return torch.zeros(1, device=device).item() == 0
+    return False
+
+
+def check_encoder() -> None:
+    try:
+        import_module("imageio")
+        import_module("imageio_ffmpeg").get_ffmpeg_exe()
+    except (ImportError, RuntimeError) as error:
+        raise RunError("--capture-video needs an encoder: pip install imageio imageio-ffmpeg") from error
+
+
+def open_video(path: Path | None, fps: float) -> Any:
+    if path is None:
+        return nullcontext()
+    with writing_to(path):
+        path.parent.mkdir(exist_ok=True)
+    return import_module("imageio").get_writer(path.resolve(), fps=fps, macro_block_size=2)
+
+
+def check_video(args: Args) -> None:
+    """Draw one frame now, rather than find out after hours of training that it cannot be done."""
+    check_encoder()
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "egl")
+    try:
+        with make_env(args, render_mode="rgb_array") as env:
+            env.reset(seed=0)
+            if np.asarray(env.render()).ndim != 3:
+                raise ValueError("render() returns no image")
+    except Exception as error:  # graphics drivers raise errors of every type
+        hint = "classic envs need pygame-ce, and MuJoCo with no screen needs EGL or MUJOCO_GL=osmesa"
+        raise RunError(f"--capture-video cannot film {args.env_id}: {error} ({hint})") from error
+
+
+def plain(args: Args) -> dict[str, Any]:
+    """The settings as JSON holds them, which is also what a checkpoint can load safely."""
+    try:
+        return json.loads(json.dumps(asdict(args), default=os.fspath))
+    except TypeError as error:
+        raise RunError(f"settings must be plain numbers, text, lists or dicts: {error}") from error
+
+
+def to_args(settings: dict[str, Any]) -> Args:
+    """The inverse of `plain`. A setting newer than the saved run takes its default."""
+    known = {name: settings.get(name, default) for name, default in plain(Args()).items()}
+    known.update({name: tuple(value) for name, value in known.items() if isinstance(value, list)})
+    return Args(**known)
+
+
+def merge_saved_settings(args: Args, folder: str) -> Args:
+    """The saved run's settings, overridden by those that were given."""
+    old, asked, defaults = plain(to_args(load_checkpoint(folder)["args"])), plain(args), plain(Args())
+    given = vars(args)["given"] | SOURCES | {name for name in asked if asked[name] != defaults[name]}
+    if not args.resume:
+        given |= FREE_SETTINGS - {"total_timesteps"}
+    elif not device_works(old["device"]):
+        given.add("device")
+    new = {name: asked[name] if name in given else old[name] for name in old}
+    if "env_kwargs" in new:
+        kept = old["env_kwargs"] if new["env_id"] == old["env_id"] else {}
+        new["env_kwargs"] = kept | asked["env_kwargs"]
+
+    changed = {name for name in old if old[name] != new[name]} - SOURCES - FREE_SETTINGS
+    if args.init_from and "norm_obs" in changed:
+        raise RunError(f"--norm-obs cannot change: the weights in {folder} expect {old['norm_obs']}")
+    refused = changed - ({"seed", "env_id", "env_kwargs", "max_episode_frames"} if args.eval else set())
+    if refused and not args.init_from:
+        changes = ", ".join(f"{flag(name)} from {old[name]} to {new[name]}" for name in sorted(refused))
+        raise RunError(f"a saved run cannot change {changes}; use --init-from to start a new run from it")
+    return to_args(new)
+
+
+def prepare(args: Args, training: bool = True) -> Args:
+    """Complete and check the settings, then set up torch and the random streams."""
+    if training and args.eval:
+        raise RunError("train() does not take eval: call evaluate(folder) or load_policy(folder)")
+    sources = [folder for folder in (args.resume, args.init_from, args.eval) if folder is not None]
+    if len(sources) > 1 or "" in sources:
+        raise RunError("give one folder to one of --resume, --init-from and --eval")
+    same_folder = args.resume or args.eval
+    if same_folder and args.run_dir and Path(args.run_dir).resolve() != Path(same_folder).resolve():
+        raise RunError("--run-dir is for a new run: --resume and --eval write into the saved run's folder")
+    if args.eval_episodes == 0 and (args.eval or args.capture_video):
+        raise RunError("--eval-episodes 0 leaves nothing for --eval or --capture-video to do")
+    if sources:
+        args = merge_saved_settings(args, sources[0])
+    check_ranges(args)
+    check_batch(args)
+    if not device_works(args.device):
+        raise RunError(f"--device {args.device} is not available here; try --device cpu")
+    if args.capture_video:
+        check_video(args)
+    torch.set_num_threads(args.num_threads)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    seed_everything(args.seed)
+    return replace(args, total_timesteps=int(args.total_timesteps))
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)  # for envs that draw from these two global streams
+    np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader, or a run after a crash, finds the old file or the new one and never a part."""
+    draft = path.with_name(path.name + ".tmp")
+    with writing_to(path):
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def load_checkpoint(folder: str | Path) -> dict[str, Any]:
+    path = Path(folder) / "checkpoint.pt"
+    if not os.path.isfile(path):
+        raise RunError(f"{folder} is not a run folder: it has no checkpoint.pt")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        version, script = int(checkpoint["format_version"]), checkpoint["script"]
+    except Exception as error:  # damaged files raise errors of every type
+        raise RunError(f"{path} is truncated, damaged or not a checkpoint of this project") from error
+    if version > FORMAT_VERSION:
+        raise RunError(f"{path} has format {version}, newer than this script's {FORMAT_VERSION}: upgrade it")
+    if script != SCRIPT:
+        raise RunError(f"{path} was written by {script}.py, and this is {SCRIPT}.py")
+    if missing := {"args", "global_step", "agent", "optimizer", "normalizers", "rng"} - set(checkpoint):
+        raise RunError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}")
+    return checkpoint
+
+
+def restore(checkpoint: dict[str, Any], agent: Agent, normalizers: dict[str, Any]) -> None:
+    saved = {name: tuple(tensor.shape) for name, tensor in checkpoint["agent"].items()}
+    needed = {name: tuple(tensor.shape) for name, tensor in agent.state_dict().items()}
+    misfits = [name for name in saved | needed if saved.get(name) != needed.get(name)]
+    if misfits:
+        shapes = "; ".join(f"{name} is {saved.get(name)}, needs {needed.get(name)}" for name in misfits[:3])
+        raise RunError(f"the saved weights' shapes do not fit this env and network: {shapes}")
+    agent.load_state_dict(checkpoint["agent"])
+    for name, moments in normalizers.items():
+        moments.load_state_dict(checkpoint["normalizers"][name])
+
+
+def cloned(state: Any) -> Any:
+    """Like deepcopy for nested dicts of tensors, and cheap enough to call after every update."""
+    if isinstance(state, dict):
+        return {key: cloned(value) for key, value in state.items()}
+    return state.clone() if isinstance(state, Tensor) else state
+
+
+def create_folder(args: Args) -> Path:
+    """Claim a folder that no other run has, even one started in the same instant."""
+    labels = [re.sub(r"[^\w.-]", "-", label, flags=re.ASCII)[:60] for label in (args.env_id, args.exp_name)]
+    stem = "__".join([*labels, str(args.seed), time.strftime("%Y%m%d-%H%M%S")])
+    for attempt in count(1):
+        folder = Path(args.run_dir or Path("runs", stem if attempt == 1 else f"{stem}-{attempt}"))
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            if not any((folder / name).exists() for name in ("checkpoint.pt", "episodes.csv")):
+                with suppress(FileExistsError):
+                    (folder / "config.json").touch(exist_ok=False)
+                    break
+        if args.run_dir:
+            raise RunError(f"{folder} already holds a run: continue it with --resume, or change --run-dir")
+    return folder
+
+
+def open_episode_log(path: Path, step: int) -> io.BufferedRandom:
+    """Lock the log against a second writer, and drop the rows that came after the checkpoint."""
+    log = path.open("a+b")
+    if sys.platform != "win32":
+        fcntl = import_module("fcntl")
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.close()
+                raise RunError(f"another process is still training in {path.parent}") from None
+    log.seek(0)
+    kept = 0
+    for row in log:
+        first = row.split(b",")[0]
+        if not row.endswith(b"\n") or (first.isdigit() and int(first) > step):
+            break
+        kept += len(row)
+    log.seek(kept)
+    log.truncate()
+    if kept == 0:
+        log.write(b"global_step,return,length\n")
+    return log
+
+
+def start_wandb(args: Args) -> Any:
+    try:
+        wandb = import_module("wandb")
+        wandb.init  # noqa: B018 (a folder of old logs named wandb imports too)
+    except (ImportError, AttributeError) as error:
+        raise RunError("--track needs Weights & Biases: pip install wandb") from error
+    try:
+        tracker = wandb.init(project=args.wandb_project_name, entity=args.wandb_entity, config=plain(args))
+    except wandb.Error as error:
+        raise RunError(f"--track: {error}") from error
+    tracker.define_metric("*", step_metric="global_step")
+    return tracker
+
+
+class Progress:
+    """One line that rewrites itself on a terminal, or a new line every ten seconds in a log."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.live = sys.stdout.isatty()
+        self.recent_returns: deque[float] = deque(maxlen=100)
+        self.next_time = 0.0
+
+    def show(self, step: int, speed: float, diagnostics: dict[str, float]) -> None:
+        if time.monotonic() < self.next_time and step < self.budget:
+            return
+        self.next_time = time.monotonic() + (0.2 if self.live else 10)
+        time_left = timedelta(seconds=round(max(self.budget - step, 0) / speed))
+        score = f"{np.mean(self.recent_returns):.1f}" if self.recent_returns else "-"
+        line = (
+            f"{min(step / self.budget, 1):4.0%}  {time_left} left  return {score}  {speed:.0f} steps/s  "
+            f"approx-KL {diagnostics['approx_kl']:.4f}  clip {diagnostics['clipfrac']:.2f}"
+        )
+        width = shutil.get_terminal_size().columns - 1
+        print(f"\r{line:{width}.{width}}" if self.live else line, end="" if self.live else "\n", flush=True)
+
+    def close(self) -> None:
+        if self.live and self.next_time:
+            print()
+
+
+class Run:
+    """A run's folder. Entering restores any saved state; leaving, even by Ctrl-C, saves."""
+
+    def __init__(
+        self, args: Args, budget: int, agent: Agent, optimizer: torch.optim.Optimizer, envs: Envs
+    ) -> None:
+        self.args, self.agent, self.optimizer, self.envs = args, agent, optimizer, envs
+        self.settings, self.progress, self.first_step = plain(args), Progress(budget), 0
+        if source := args.resume or args.init_from:
+            checkpoint = load_checkpoint(source)
+            restore(checkpoint, agent, envs.normalizers)
+        if args.resume:
+            self.first_step = checkpoint["global_step"]
+            if args.total_timesteps < min(self.first_step, checkpoint["args"]["total_timesteps"]):
+                raise RunError(f"--total-timesteps is less than the {self.first_step} steps already taken")
+            if budget <= self.first_step:
+                notify("the run has used its budget; a larger --total-timesteps extends it")
+            optimizer.load_state_dict(checkpoint["optimizer"])
+            torch.set_rng_state(checkpoint["rng"])
+        self.take_snapshot(self.first_step)
+        envs.start(self.first_step)
+
+    def __enter__(self) -> Self:
+        args, step = self.args, self.first_step
+        with ExitStack() as stack:
+            self.tracker = stack.enter_context(start_wandb(args)) if args.track else None
+            self.folder = Path(args.resume) if args.resume else create_folder(args)
+            if self.tracker:
+                self.tracker.name = self.folder.resolve().name
+            with writing_to(self.folder):
+                self.episode_log = stack.enter_context(open_episode_log(self.folder / "episodes.csv", step))
+                self.save()
+                config = json.dumps(self.settings | {"versions": library_versions()}, indent=2)
+                write_atomically(self.folder / "config.json", config.encode() + b"\n")
+                # purge_step hides whatever an interrupted run logged after its checkpoint.
+                self.writer = SummaryWriter(str(self.folder.resolve()), purge_step=step + 1, flush_secs=5)
+            stack.callback(self.writer.close)
+            self.resources = stack.pop_all()
+        print(f"Training on {args.env_id} from step {step}, in {self.folder}", flush=True)
+        self.start_time = time.perf_counter()
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self.progress.close()
+        try:
+            if not isinstance(error, RunError):  # on the way to a NaN, the latest weights are suspect
+                self.save()
+        finally:
+            with suppress(OSError):  # a full disk has been reported already
+                self.resources.close()
+        print(f"Saved step {self.saved_step} in {self.folder}", flush=True)
+        if error is not None and not isinstance(error, RunError):
+            script = globals().get("__file__", f"{SCRIPT}.py")
+            command = shlex.join([sys.executable, script, "--resume", str(self.folder)])
+            print(f"To continue: {command}", flush=True)
+
+    def record(self, diagnostics: dict[str, float]) -> None:
+        """Log one update and its episodes, and write a checkpoint if one is due."""
+        step = self.envs.steps
+        for name, value in diagnostics.items():
+            check_finite(value, f"the update's {name}", step)
+        weights = torch.stack([parameter.detach().sum() for parameter in self.agent.parameters()])
+        check_finite(weights.tolist(), "the loss's gradient", step)
+
+        speed = (step - self.first_step) / (time.perf_counter() - self.start_time)
+        with writing_to(self.folder):
+            for end, score, length in self.envs.finished:
+                self.episode_log.write(f"{end},{score},{length}\n".encode())
+                self.log(end, {"charts/episodic_return": score, "charts/episodic_length": length})
+                self.progress.recent_returns.append(score)
+            self.envs.finished.clear()
+            self.episode_log.flush()
+            charts = {"charts/learning_rate": self.optimizer.param_groups[0]["lr"], "charts/SPS": speed}
+            self.log(step, charts | {f"losses/{name}": value for name, value in diagnostics.items()})
+            self.take_snapshot(step)
+            if time.monotonic() - self.saved_time >= self.args.checkpoint_every:
+                self.writer.flush()
+                self.save()
+        self.progress.show(step, speed, diagnostics)
+
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        for tag, value in scalars.items():
+            self.writer.add_scalar(tag, value, step)
+        if self.tracker:
+            self.tracker.log(scalars | {"global_step": step})
+
+    def take_snapshot(self, step: int) -> None:
+        """Copy the state between updates, so that an interrupt at any moment has a whole one to save."""
+        self.snapshot = {
+            "format_version": FORMAT_VERSION,
+            "script": SCRIPT,
+            "args": self.settings,
+            "global_step": step,
+            "agent": cloned(self.agent.state_dict()),
+            "optimizer": cloned(self.optimizer.state_dict()),
+            "normalizers": {name: moments.state_dict() for name, moments in self.envs.normalizers.items()},
+            "rng": torch.get_rng_state(),
+        }
+
+    def save(self) -> None:
+        content = io.BytesIO()
+        torch.save(self.snapshot, content)
+        write_atomically(self.folder / "checkpoint.pt", content.getvalue())
+        self.saved_step, self.saved_time = self.snapshot["global_step"], time.monotonic()
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": sys.version.split()[0]}
+    for name in ("torch", "gymnasium", "numpy", "tensorboard", "tyro", "mujoco", "ale-py"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
+    """The policy saved in a run's folder. Its env is made once, to learn the spaces."""
+    checkpoint = load_checkpoint(run_dir)
+    with torch.random.fork_rng(devices=[]):  # building a network must not disturb the caller's stream
+        return Policy(replace(to_args(checkpoint["args"]), device=device), checkpoint)
+
+
+def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
+    """Play episodes with a saved run's policy, write eval.json, and return the policy."""
+    args = args or prepare(Args(eval=str(run_dir)), training=False)
+    checkpoint = load_checkpoint(run_dir)
+    policy, step = Policy(args, checkpoint), checkpoint["global_step"]
+    if args.eval_episodes == 0:
+        return policy
+
+    seed_everything(args.seed)
+    seeds = np.random.SeedSequence(args.seed, spawn_key=[1]).generate_state(args.eval_episodes).tolist()
+    returns = []
+    if args.capture_video:
+        video = Path(run_dir, "videos", f"eval-{step}.mp4")
+        returns += play_episodes(policy, [seeds.pop(0)], args, video)
+        print(f"Video: {video}")
+    returns += play_episodes(policy, seeds, args)
+    check_finite(returns, "an evaluation reward", step)
+
+    mean, std = float(np.mean(returns)), float(np.std(returns))
+    print(f"Evaluation: return {mean:.1f} +/- {std:.1f} over {len(returns)} episodes", flush=True)
+    result = {"mean_return": mean, "std_return": std, "returns": returns, "global_step": step}
+    result |= {"deterministic": args.deterministic, "settings": plain(args)}
+    write_atomically(Path(run_dir, "eval.json"), json.dumps(result, indent=2).encode() + b"\n")
+    return policy
+
+
+def parse_args(words: list[str]) -> Args:
+    short_forms = {"--cuda": "--device=cuda", "--no-cuda": "--device=cpu", "--no_cuda": "--device=cpu"}
+    words = [short_forms.get(word, word) for word in words]
+    parsed = asdict(tyro.cli(Args, args=words, description=__doc__))
+    for name, value in parsed.get("env_kwargs", {}).items():  # the text "false" would count as true
+        parsed["env_kwargs"][name] = {"true": True, "false": False}.get(str(value).lower(), value)
+    flags = {word.split("=")[0].replace("_", "-").replace("--no-", "--") for word in words}
+    return Args(**{name: value for name, value in parsed.items() if flag(name) in flags})
+
+
+def stop(signal_number: int, _frame: object) -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # a second signal must not cut the save short
+    raise SystemExit(128 + signal_number)
+
+
+def main() -> None:
+    args = parse_args(sys.argv[1:])
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    # TensorBoard's thread would print a traceback for a full disk, which `record` reports in one line.
+    report = threading.excepthook
+    threading.excepthook = lambda crash: None if isinstance(crash.exc_value, OSError) else report(crash)
+    try:
+        if args.eval is None:
+            train(args)
+        else:
+            evaluate(args.eval, prepare(args, training=False))
+    except (RunError, MemoryError, torch.OutOfMemoryError) as error:
+        sys.exit("error: " + " ".join(str(error).splitlines()))
+
+
+if __name__ == "__main__":
+    if re.search("ipykernel|kernel_launcher", sys.argv[0]):  # pasted into a notebook cell
+        print("Ready. In the next cell, try: policy = train(Args())")
+    else:
+        main()
