@@ -1,0 +1,173 @@
+"""The scripts' own code against numbers recorded from openai/baselines (see reference/README.md)."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import dppo
+import envs
+import ppo
+import ppo_atari
+import ppo_continuous
+import trpo
+from helpers import ALL_PPO, TESTS, VECTORIZED, each, flat, small_args
+
+
+def load(name):
+    return dict(np.load(TESTS / "reference" / f"{name}.npz"))
+
+
+def assert_matches(ours, reference, tolerance=1e-4):
+    ours = ours.detach().numpy() if isinstance(ours, torch.Tensor) else np.asarray(ours)
+    assert np.linalg.norm(ours.reshape(np.shape(reference)) - reference) <= tolerance * np.linalg.norm(
+        reference
+    )
+
+
+def reference_name(name):
+    """The files number only the layers that have weights."""
+    name = name.removeprefix("distribution.").replace("trunk.7", "trunk.6")
+    return re.sub(r"\d+", lambda number: str(int(number[0]) // 2), name)
+
+
+def load_weights(agent, data):
+    names = {name: f"param.{reference_name(name)}" for name in agent.state_dict()}
+    weights = {name: torch.tensor(data[key]).squeeze() for name, key in names.items() if key in data}
+    assert len(weights) == sum(key.startswith("param.") for key in data)
+    agent.load_state_dict({n: w.view_as(agent.state_dict()[n]) for n, w in weights.items()}, strict=False)
+
+
+def update_once(script, agent, data, obs, actions):
+    """Run the real update with a step size of 0, which leaves the clipped gradient to inspect."""
+    settings = {name: float(data[name]) for name in ("ent_coef", "vf_coef", "max_grad_norm")}
+    settings |= {"objective": "clip"} if script is dppo else {}
+    args = script.Args(num_minibatches=1, update_epochs=1, device="cpu", **settings)
+    old_log_probs, old_values, returns = (
+        torch.tensor(data[k]) for k in ("old_log_probs", "old_values", "returns")
+    )
+    columns = [obs, actions, old_log_probs, old_values, returns - old_values, returns]
+    coefficients = [float(data["clip_coef"])]
+    if script is dppo:
+        columns, coefficients = [*columns, actions, actions], [*coefficients, 0.0]
+    optimizer = torch.optim.SGD(agent.parameters(), lr=0)
+    diagnostics = script.update(agent, optimizer, script.Batch(*columns), *coefficients, args)
+
+    log_probs, _, values = agent(obs, actions)[:3]
+    assert_matches(log_probs, data["log_probs"])
+    assert_matches(values, data["values"])
+    for name in ("policy_loss", "value_loss", "entropy", "clipfrac"):
+        assert_matches(diagnostics[name], data[name])
+    assert_matches(0.5 * (log_probs - old_log_probs).square().mean(), data["half_mean_square_log_ratio"])
+    log_ratio = data["log_probs"].astype(float) - data["old_log_probs"]
+    assert_matches(diagnostics["approx_kl"], np.mean(np.exp(log_ratio) - 1 - log_ratio))
+    assert_matches(diagnostics["old_approx_kl"], -log_ratio.mean(), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "script, name, actions",
+    [
+        pytest.param(ppo, "ppo_discrete", [3], id="discrete"),
+        pytest.param(ppo, "ppo_multidiscrete", [3, 2, 4], id="multidiscrete"),
+        pytest.param(ppo_continuous, "ppo_continuous", 3, id="continuous"),
+        pytest.param(dppo, "ppo_continuous", 3, id="dppo"),
+    ],
+)
+def test_ppo_losses_diagnostics_and_clipped_gradient(script, name, actions):
+    data = load(name)
+    agent = script.Agent(data["obs"].shape[1], actions, script.Args())
+    load_weights(agent, data)
+    update_once(script, agent, data, torch.tensor(data["obs"]), torch.tensor(data["actions"]).view(64, -1))
+    for name, parameter in agent.named_parameters():
+        assert_matches(parameter.grad, data[f"clipped_grad.{reference_name(name)}"])
+
+
+def test_atari_losses_diagnostics_and_clipped_gradient():
+    data = load("ppo_atari")
+    agent = ppo_atari.Agent(6, ppo_atari.Args())
+    generator = np.random.RandomState(int(data["seed"]))
+    for name, parameter in agent.named_parameters():
+        if name.endswith("weight"):
+            weight = generator.standard_normal(parameter.shape) * math.sqrt(2 / parameter[0].numel())
+            parameter.data.copy_(torch.tensor(weight))
+    frames = torch.tensor(generator.randint(0, 256, (16, 4, 84, 84)).astype(np.uint8))
+    update_once(ppo_atari, agent, data, frames, torch.tensor(data["actions"]))
+    for name, parameter in agent.named_parameters():
+        assert_matches(parameter.grad.norm(), data[f"clipped_grad_norm.{reference_name(name)}"], 1e-3)
+
+
+@each(*ALL_PPO, trpo)
+def test_gae(script):
+    data = load("gae")
+    buffer = script.RolloutBuffer(32, 4, *(["cpu"] if script is ppo_atari else [1, 1]))
+    buffer.rewards[:], buffer.terminated[:], buffer.values[:] = (
+        data["rewards"],
+        data["terminated"],
+        data["values"],
+    )
+    buffer.next_values[:] = np.vstack([data["values"][1:], data["last_values"]])
+    args = script.Args(gamma=float(data["gamma"]), gae_lambda=float(data["gae_lambda"]), device="cpu")
+    assert_matches(script.make_batch(buffer, args).returns, data["returns"])
+
+
+@each(*VECTORIZED)
+def test_normalizers(script, monkeypatch):
+    data = load("normalize")
+    monkeypatch.setattr(envs.Replay, "recording", data)
+    monkeypatch.setattr(envs.Replay, "columns", iter([0, 0, 1, 2, 3]))  # the first env made is a trial
+    settings = {"num_envs": 4, "norm_obs": True, "norm_reward": True, "gamma": float(data["gamma"])}
+    replay = script.Envs(small_args(script, "Replay", **settings))
+    replay.start(0)
+    observations, rewards = [replay.obs], []
+    for _ in data["rewards"]:
+        rewards.append(replay.step(np.zeros((4, 1), int))[1])
+        observations.append(replay.obs)
+    assert_matches(observations, data["normalized_obs"])
+    assert_matches(rewards, data["scaled_rewards"])
+
+
+def trpo_case(name):
+    data = load(name)
+    settings = {key: data[key].item() for key in ("max_kl", "cg_damping", "cg_iters", "fisher_stride")}
+    args = trpo.Args(**settings)
+    agent = trpo.Agent(4, trpo.Categorical([3]) if name == "trpo_discrete" else trpo.Gaussian(2, 0), args)
+    load_weights(agent, data)
+    obs, actions = torch.tensor(data["obs"]), torch.tensor(data["actions"]).view(320, -1)
+    with torch.no_grad():
+        policies = agent(obs)
+    log_probs = agent.distribution.log_prob(policies, actions)
+    batch = trpo.Batch(obs, actions, log_probs, policies, None, torch.tensor(data["advantages"]), None)
+    names = {parameter: reference_name(name) for name, parameter in agent.named_parameters()}
+    for vector in ("grad", "fisher_times_grad", "full_step"):
+        data[vector] = np.concatenate(
+            [data[f"{vector}.{names[p]}"].ravel() for p in agent.policy_parameters()]
+        )
+    return data, agent, batch, args
+
+
+@pytest.mark.parametrize("name", ["trpo_discrete", "trpo_continuous"])
+def test_trpo_gradient_fisher_product_and_step(name):
+    data, agent, batch, args = trpo_case(name)
+    gradient = trpo.flat_gradient(trpo.surrogate_and_kl(agent, batch, args)[0], agent)
+    assert_matches(gradient, data["grad"])
+    damped = trpo.make_fisher_product(agent, batch, args)(gradient)
+    assert_matches(damped - args.cg_damping * gradient, data["fisher_times_grad"])
+    step = trpo.propose_step(agent, batch, args)
+    assert_matches(step, data["full_step"])
+
+    moved = flat(agent.policy_parameters()) + float(data["step_fraction"]) * step
+    torch.nn.utils.vector_to_parameters(moved, agent.policy_parameters())
+    surrogate, kl = trpo.surrogate_and_kl(agent, batch, args)
+    assert_matches(surrogate, data["surrogate_after"])
+    assert_matches(kl, data["kl_after"])
+
+
+def test_trpo_shrinks_the_step_that_baselines_let_over_the_bound():
+    data, agent, batch, args = trpo_case("trpo_discrete")
+    assert data["kl_after"] > args.max_kl and data["surrogate_after"] > 0
+    start, step = flat(agent.policy_parameters()), trpo.propose_step(agent, batch, args)
+    assert trpo.line_search(agent, batch, step, args) == 1
+    assert_matches(flat(agent.policy_parameters()) - start, 0.8 * data["full_step"])
+    assert trpo.surrogate_and_kl(agent, batch, args)[1] <= args.max_kl

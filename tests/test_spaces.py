@@ -1,0 +1,85 @@
+"""The observation and action spaces, and the envs, that users bring."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+import dppo
+import envs
+import ppo
+import ppo_atari
+import ppo_continuous
+import reinforce
+import trpo
+from helpers import MLP, Command, each, episodes, flags, logged, train
+
+ACTION_CASES = [
+    pytest.param(script, kind, id=f"{script.__name__}-{kind}")
+    for kind, (space, _) in envs.TARGETS.items()
+    for script in (ppo_continuous if isinstance(space, Box) else ppo, trpo, reinforce)
+]
+
+
+@pytest.mark.parametrize("script, kind", ACTION_CASES)
+def test_learns_with_only_legal_actions(script, kind):
+    settings = {"total_timesteps": 2560, "learning_rate": 0.03, "hidden_sizes": (8,), "eval_episodes": 20}
+    if script is reinforce:  # one step a batch, so it needs more batches
+        settings |= {"total_timesteps": 5120, "learning_rate": 0.02}
+    policy = train(script, "Target", {"kind": kind}, **settings)  # the probe refuses illegal actions
+    action = policy(np.zeros(1), deterministic=True)
+    assert envs.TARGETS[kind][0].contains(action)
+    assert envs.miss(kind, action) < 0.3
+
+
+@each(*MLP)
+@pytest.mark.parametrize("kind", ["discrete", "tuple", "dict", "float64", "image"])
+def test_trains_on_flattened_observations(script, kind, capsys):
+    policy = train(script, "Sees", {"kind": kind}, eval_episodes=2)
+    assert len(episodes()) == 128 and logged("losses/approx_kl")[0] > 0
+    assert abs(policy(envs.OBSERVATIONS[kind].sample())) <= 1
+    assert capsys.readouterr().err.count("a CNN would suit") == (kind == "image")
+
+
+@each(*MLP)
+@pytest.mark.parametrize("kind", ["Text", "Graph", "Sequence"])
+def test_observations_of_no_fixed_size_are_refused_by_name(script, kind):
+    with pytest.raises(script.RunError, match=f"{kind} observations"):
+        train(script, "Sees", {"kind": kind})
+
+
+@each(*MLP)
+@pytest.mark.parametrize(
+    "method, rule",
+    [("reset", r"\(obs, info\)"), ("signature", "seed=None"), ("step", "terminated, truncated")],
+)
+def test_the_old_gym_api_is_told_what_to_return(script, method, rule):
+    with pytest.raises(script.RunError, match=rule):
+        train(script, "OldApi", {"method": method})
+
+
+@pytest.mark.parametrize(
+    "script, env_id, advice",
+    [
+        (ppo, "Pendulum-v1", "use ppo_continuous.py"),
+        (ppo_continuous, "CartPole-v1", "use ppo.py"),
+        (dppo, "CartPole-v1", "use ppo.py"),
+        (ppo_atari, "CartPole-v1", "ppo.py for discrete"),
+        (ppo_atari, "Pendulum-v1", "ppo_continuous.py"),
+    ],
+)
+def test_the_wrong_script_names_the_right_one(script, env_id, advice):
+    with pytest.raises(script.RunError, match=advice):
+        train(script, env_id=env_id)
+
+
+@each(ppo, trpo, reinforce)
+@pytest.mark.parametrize("word", ["false", "False"])
+def test_env_kwargs_are_typed_and_remembered(script, word):
+    kwargs = {"is_slippery": word, "map_name": "8x8"}
+    Command(script, *flags(script, env_id="FrozenLake-v1", env_kwargs=kwargs)).succeeds()
+    script.train(script.parse_args(["--resume", "run", "--total-timesteps", "512"]))
+    assert script.evaluate("run").translator.obs_size == 64
+    assert json.loads(Path("run/config.json").read_text())["env_kwargs"] == kwargs | {"is_slippery": False}
