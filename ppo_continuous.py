@@ -103,6 +103,7 @@ class Args:
     checkpoint_every: float = 60.0  # seconds between checkpoints
     device: str = "cpu"  # a torch device; --cuda and --no-cuda are short for cuda and cpu
     num_threads: int = 1  # torch's CPU threads
+    compile: bool = False  # torch.compile the update: a slow start, then faster
     torch_deterministic: bool = True  # ask cuDNN for repeatable results
     track: bool = False  # mirror the logs to Weights & Biases
     wandb_project_name: str = "onefile-rl"  # the project for --track
@@ -240,7 +241,7 @@ def make_batch(buffer: RolloutBuffer, args: Args) -> Batch:
     return Batch(*(as_rows(column, args.device) for column in columns))
 
 
-def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+def ppo_loss(agent: Agent, batch: Batch, clip_coef: Any, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of one minibatch, and its diagnostics."""
     log_probs, entropies, values = agent(batch.obs, batch.actions)
     advantages = batch.advantages
@@ -284,24 +285,33 @@ def minibatches(batch: Batch, args: Args) -> Iterator[Batch]:
             yield Batch(*(column.index_select(0, rows) for column in batch))
 
 
+def compute_gradient(agent: Agent, minibatch: Batch, clip_coef: Any, args: Args) -> dict[str, Tensor]:
+    loss, diagnostics = ppo_loss(agent, minibatch, clip_coef, args)
+    loss.backward()
+    # Detail 11: one norm over all parameters caps the gradient's length and keeps its direction.
+    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=False if args.compile else None)
+    return diagnostics
+
+
 def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, clip_coef: float, args: Args
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, clip_coef: Any, args: Args
 ) -> dict[str, float]:
     """Learn from one batch. Returns the diagnostics, averaged over the minibatches."""
-    parameters = list(agent.parameters())
+    backpropagate = compute_gradient
+    if args.compile:  # ε becomes a tensor, because every new float would be compiled anew
+        backpropagate = torch.compile(compute_gradient, mode="reduce-overhead", dynamic=False)
+        clip_coef = torch.tensor(clip_coef, device=args.device)
+
     history = []
     for minibatch in minibatches(batch, args):
-        loss, diagnostics = ppo_loss(agent, minibatch, clip_coef, args)
-        history.append(diagnostics)
+        optimizer.zero_grad()
+        diagnostics = backpropagate(agent, minibatch, clip_coef, args)
+        history.append(torch.stack(list(diagnostics.values())))
         if args.target_kl is not None and diagnostics["approx_kl"] > args.target_kl:
             break
-        optimizer.zero_grad()
-        loss.backward()
-        # Detail 11: one norm over all parameters caps the gradient's length and keeps its direction.
-        nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
         optimizer.step()
 
-    means = {name: torch.stack([row[name] for row in history]).mean().item() for name in history[0]}
+    means = dict(zip(diagnostics, torch.stack(history).mean(0).tolist(), strict=True))
     return means | explained_variance(batch.old_values, batch.returns)
 
 
@@ -592,8 +602,9 @@ FORMAT_VERSION = 1
 SOURCES = {"run_dir", "resume", "init_from", "eval"}
 # These do not affect what is learnt, so a resumed run may change them.
 FREE_SETTINGS = {
-    *("total_timesteps", "device", "num_threads", "torch_deterministic", "async_envs", "checkpoint_every"),
-    *("eval_episodes", "deterministic", "capture_video", "track", "wandb_project_name", "wandb_entity"),
+    *("total_timesteps", "checkpoint_every", "eval_episodes", "deterministic", "capture_video"),
+    *("device", "num_threads", "torch_deterministic", "async_envs", "compile"),
+    *("track", "wandb_project_name", "wandb_entity"),
 }
 # Every other number need only be finite and not negative.
 POSITIVE_SETTINGS = {
@@ -620,7 +631,7 @@ def check_finite(values: Any, what: str, step: int) -> None:
         raise RunError(f"{what} is NaN or infinite at step {step}")
 
 
-def check_batch(args: Args) -> None:
+def check_learning(args: Args) -> None:
     batch_size = args.num_envs * args.num_steps
     batch = f"--num-envs {args.num_envs} x --num-steps {args.num_steps} = {batch_size} steps"
     if args.total_timesteps < batch_size:
@@ -628,6 +639,13 @@ def check_batch(args: Args) -> None:
     least = 2 if args.norm_adv else 1  # a lone advantage would be standardized to 0
     if batch_size < least * args.num_minibatches:
         raise RunError(f"{batch}, too few for --num-minibatches {args.num_minibatches} of {least} or more")
+    if args.compile:
+        try:
+            torch.compile(lambda x: x + 1)(torch.zeros(1, device=args.device))
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[0]
+            raise RunError(f"--compile needs a working C++ compiler, or Triton on a GPU: {cause}") from error
+        torch._dynamo.config.trace_autograd_ops = True  # so that backward() joins the same graph
 
 
 def check_ranges(args: Args) -> None:
@@ -743,9 +761,9 @@ def prepare(args: Args, training: bool = True) -> Args:
     if sources:
         args = merge_saved_settings(args, sources[0])
     check_ranges(args)
-    check_batch(args)
     if not device_works(args.device):
         raise RunError(f"--device {args.device} is not available here; try --device cpu")
+    check_learning(args)
     if args.capture_video:
         check_video(args)
     torch.set_num_threads(args.num_threads)

@@ -386,7 +386,7 @@ def fit_critic(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, arg
             loss = 0.5 * (agent.value(batch.obs[rows]) - batch.returns[rows]).square().mean()
             optimizer.zero_grad()
             loss.backward()
-            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm)
             optimizer.step()
             losses.append(loss.detach())
     return torch.stack(losses).mean().item()
@@ -714,8 +714,9 @@ FORMAT_VERSION = 1
 SOURCES = {"run_dir", "resume", "init_from", "eval"}
 # These do not affect what is learnt, so a resumed run may change them.
 FREE_SETTINGS = {
-    *("total_timesteps", "device", "num_threads", "torch_deterministic", "async_envs", "checkpoint_every"),
-    *("eval_episodes", "deterministic", "capture_video", "track", "wandb_project_name", "wandb_entity"),
+    *("total_timesteps", "checkpoint_every", "eval_episodes", "deterministic", "capture_video"),
+    *("device", "num_threads", "torch_deterministic", "async_envs", "compile"),
+    *("track", "wandb_project_name", "wandb_entity"),
 }
 # Every other number need only be finite and not negative.
 POSITIVE_SETTINGS = {
@@ -742,7 +743,7 @@ def check_finite(values: Any, what: str, step: int) -> None:
         raise RunError(f"{what} is NaN or infinite at step {step}")
 
 
-def check_batch(args: Args) -> None:
+def check_learning(args: Args) -> None:
     batch_size = args.num_envs * args.num_steps
     batch = f"--num-envs {args.num_envs} x --num-steps {args.num_steps} = {batch_size} steps"
     if args.total_timesteps < batch_size:
@@ -864,9 +865,9 @@ def prepare(args: Args, training: bool = True) -> Args:
     if sources:
         args = merge_saved_settings(args, sources[0])
     check_ranges(args)
-    check_batch(args)
     if not device_works(args.device):
         raise RunError(f"--device {args.device} is not available here; try --device cpu")
+    check_learning(args)
     if args.capture_video:
         check_video(args)
     torch.set_num_threads(args.num_threads)

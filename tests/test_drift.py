@@ -62,12 +62,12 @@ PAIRS = {
     (ppo, ppo_atari): f"{OWN} Agent.__init__ Agent.draw_noise Agent.act Agent.value Agent.forward "
     "RolloutBuffer collect_rollout train Envs Policy play_episodes check_video",
     (ppo_continuous, trpo): f"{OWN} ActionMap Agent.__init__ Agent.draw_noise Agent.act Agent.forward "
-    "RolloutBuffer collect_rollout make_batch update train check_batch",
+    "RolloutBuffer collect_rollout make_batch update train check_learning",
     (trpo, reinforce): "SCRIPT POSITIVE_SETTINGS Agent.__init__ collect_rollout update train Envs "
-    "check_batch check_memory",
+    "check_learning check_memory",
     (ppo_continuous, dppo): "SCRIPT POSITIVE_SETTINGS Agent.forward RolloutBuffer collect_rollout make_batch "
     "ppo_loss update train RunningMoments.__init__ RunningMoments.update RunningMoments.state_dict "
-    "RunningMoments.load_state_dict Envs.__init__ Envs.start Envs.step check_batch merge_saved_settings "
+    "RunningMoments.load_state_dict Envs.__init__ Envs.start Envs.step check_learning merge_saved_settings "
     "prepare load_checkpoint Run.__init__ Run.__enter__ Run.__exit__ Run.record Run.take_snapshot main",
 }
 each_pair = pytest.mark.parametrize("first, second", PAIRS, ids=lambda script: script.__name__)

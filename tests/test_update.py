@@ -55,7 +55,7 @@ def test_clip_range_annealing(script, on, expected, monkeypatch):
 
 @each(*ALL_PPO)
 def test_the_kl_stop_comes_within_the_first_epoch_and_before_the_step(script, monkeypatch):
-    losses, steps = spy(monkeypatch, script, "ppo_loss"), spy(monkeypatch, nn.utils, "clip_grad_norm_")
+    losses, steps = spy(monkeypatch, script, "ppo_loss"), spy(monkeypatch, torch.optim.Adam, "step")
     train(script, num_steps=64, learning_rate=0.01, num_minibatches=32, target_kl=0.001)
     kls = [diagnostics["approx_kl"] for _, (_, diagnostics) in losses]
     assert len(kls) < 32 and len(steps) == len(kls) - 1

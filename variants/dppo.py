@@ -325,7 +325,7 @@ def update(
     history = []
     for minibatch in minibatches(batch, args):
         loss, diagnostics = ppo_loss(agent, minibatch, clip_coef, kl_coef, args)
-        history.append(diagnostics)
+        history.append(torch.stack(list(diagnostics.values())))
         optimizer.zero_grad()
         loss.backward()
         # Average, then clip, then step: the same as one learner with everybody's minibatches.
@@ -333,10 +333,10 @@ def update(
         if args.target_kl is not None and approx_kl > args.target_kl:
             break  # all see the same number, so none is left waiting for a gradient
         # Detail 11: one norm over all parameters caps the gradient's length and keeps its direction.
-        nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+        nn.utils.clip_grad_norm_(parameters, args.max_grad_norm)
         optimizer.step()
 
-    means = {name: torch.stack([row[name] for row in history]).mean().item() for name in history[0]}
+    means = dict(zip(diagnostics, torch.stack(history).mean(0).tolist(), strict=True))
     return means | explained_variance(batch.old_values, batch.returns)
 
 
@@ -721,8 +721,9 @@ FORMAT_VERSION = 1
 SOURCES = {"run_dir", "resume", "init_from", "eval"}
 # These do not affect what is learnt, so a resumed run may change them.
 FREE_SETTINGS = {
-    *("total_timesteps", "device", "num_threads", "torch_deterministic", "async_envs", "checkpoint_every"),
-    *("eval_episodes", "deterministic", "capture_video", "track", "wandb_project_name", "wandb_entity"),
+    *("total_timesteps", "checkpoint_every", "eval_episodes", "deterministic", "capture_video"),
+    *("device", "num_threads", "torch_deterministic", "async_envs", "compile"),
+    *("track", "wandb_project_name", "wandb_entity"),
 }
 # Every other number need only be finite and not negative.
 POSITIVE_SETTINGS = {
@@ -749,7 +750,7 @@ def check_finite(values: Any, what: str, step: int) -> None:
         raise RunError(f"{what} is NaN or infinite at step {step}")
 
 
-def check_batch(args: Args) -> None:
+def check_learning(args: Args) -> None:
     batch_size = args.num_envs * args.num_steps
     batch = f"--num-envs {args.num_envs} x --num-steps {args.num_steps} = {batch_size} steps"
     if args.total_timesteps < batch_size * num_workers():
@@ -874,13 +875,13 @@ def prepare(args: Args, training: bool = True) -> Args:
     if sources:
         args = merge_saved_settings(args, sources[0])
     check_ranges(args)
-    check_batch(args)
+    if not device_works(args.device):
+        raise RunError(f"--device {args.device} is not available here; try --device cpu")
+    check_learning(args)
     learning = sorted(set(asdict(args)) - SOURCES - FREE_SETTINGS | {"total_timesteps"})
     for theirs in gather(plain(args)):  # workers with different loops would wait for each other for ever
         if differing := [flag(name) for name in learning if theirs[name] != plain(args)[name]]:
             raise RunError(f"the workers were given different {', '.join(differing)}")
-    if not device_works(args.device):
-        raise RunError(f"--device {args.device} is not available here; try --device cpu")
     if args.capture_video and rank() == 0:
         check_video(args)
     torch.set_num_threads(args.num_threads)

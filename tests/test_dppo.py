@@ -1,0 +1,174 @@
+"""Distributed PPO, with real worker processes that talk over the loopback interface."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from torch.distributions import Normal, kl_divergence
+
+import dppo
+import ppo_continuous
+from helpers import (
+    TESTS,
+    Command,
+    checkpoint,
+    curves,
+    episodes,
+    flags,
+    flat,
+    logged,
+    rollout,
+    saved_weights,
+    train,
+    wait_for,
+)
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+
+
+def launch(script, *words, count=2, apart=False, extra=(), **environment):
+    """Start workers as torchrun would. With `apart`, only the first sees the test's folder."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    environment |= LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
+    Path("elsewhere").mkdir(exist_ok=True)
+    setups = ["import os; os.chdir('elsewhere')" if apart and rank else "" for rank in range(count)]
+    return [
+        Command(script, *words, *(extra if rank else ()), setup=setup, RANK=str(rank), **environment)
+        for rank, setup in enumerate(setups)
+    ]
+
+
+def finish(workers):
+    for worker in workers:
+        worker.succeeds()
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        finish(launch(TESTS / "dppo_worker.py"))
+    return folder, [torch.load(folder / f"rank{rank}.pt", weights_only=True) for rank in range(2)]
+
+
+def test_the_averaged_gradient_is_one_learners_gradient_on_both_minibatches(seen):
+    first, second = (worker["gradients"] for worker in seen[1])
+    assert not torch.equal(first["batch"][0], second["batch"][0])
+    run = rollout(dppo, norm_adv=False)
+    run.agent.load_state_dict(first["start"])
+    both = dppo.Batch(*(torch.cat(pair) for pair in zip(first["batch"], second["batch"], strict=True)))
+    loss, _ = dppo.ppo_loss(run.agent, both, 0.2, 1.0, run.args)
+    gradient = flat(torch.autograd.grad(loss, run.agent.parameters()))
+    assert gradient.norm() > 0.05
+    torch.testing.assert_close(first["gradient"], 0.05 * gradient / gradient.norm(), atol=1e-7, rtol=1e-4)
+    assert torch.equal(first["gradient"], second["gradient"])
+
+
+def test_merged_statistics_are_those_of_all_the_data(seen):
+    rows = torch.cat([worker["moments"]["rows"] for worker in seen[1]])
+    for worker in seen[1]:
+        assert worker["moments"]["count"] == approx(len(rows) + 1e-4)
+        torch.testing.assert_close(worker["moments"]["mean"], rows.mean(0), atol=1e-4, rtol=0)
+        torch.testing.assert_close(worker["moments"]["var"], rows.var(0, correction=0), atol=1e-4, rtol=0)
+
+
+def test_workers_agree_after_every_update_but_draw_their_own_samples(seen):
+    first, second = (worker["training"] for worker in seen[1])
+    assert len(first) == 8
+    for ours, theirs in zip(first, second, strict=True):
+        assert torch.equal(ours["state"], theirs["state"]) and ours["exchanges"] == theirs["exchanges"]
+        assert not torch.equal(ours["noise"], theirs["noise"])
+    per_update = np.diff([0] + [update["exchanges"] for update in first])
+    assert per_update[:4].tolist() == [4 + 1] * 4  # one for each minibatch, and one for the KL
+    assert per_update[4:].min() < 4 + 1  # the early stop
+
+
+def test_one_folder_holds_every_workers_episodes(seen):
+    steps, scores, _ = zip(*episodes(seen[0] / "run"), strict=True)
+    assert len(set(scores)) == 512 // 8 and list(steps) == sorted(set(steps))
+    assert [step for step, _ in curves(seen[0] / "run")["losses/kl"]] == [128, 256, 384, 512]
+
+
+def test_one_worker_with_clipping_is_ppo_continuous():
+    train(ppo_continuous, run_dir="plain", total_timesteps=448)
+    train(dppo, objective="clip", total_timesteps=448)
+    assert torch.equal(saved_weights(), saved_weights("plain")) and episodes() == episodes("plain") != []
+
+
+@pytest.mark.parametrize("kl, factor", [(0.0066, 0.5), (0.0067, 1), (0.0149, 1), (0.0151, 2)])
+def test_the_penalty_rule(kl, factor):
+    assert dppo.adapt_penalty(4.0, kl, 0.01) == 4 * factor
+    assert dppo.adapt_penalty(4.0, kl, None) == 4
+
+
+def test_training_applies_the_rule_and_resuming_remembers_beta():
+    train(dppo, penalty_coef=8, total_timesteps=192)
+    dppo.train(dppo.Args(resume="run", total_timesteps=320))
+    assert max(logged("losses/kl")) < 0.01 / 1.5 and logged("losses/kl_coef") == [8, 4, 2, 1, 0.5]
+    train(dppo, run_dir="fixed", penalty_coef=8, penalty_target=None)
+    assert logged("losses/kl_coef", "fixed") == [8, 8]
+
+
+def test_the_objective_uses_the_analytic_kl():
+    run = rollout(dppo, "Target", {"kind": "matrix"}, norm_adv=False, init_log_std=-0.5)
+    old = Normal(run.agent.actor(run.batch.obs).detach(), np.exp(-0.5))
+    run.agent.log_std.data += torch.linspace(-0.3, 0.5, 6)
+    run.agent.actor[-1].bias.data += 0.2
+    new = Normal(run.agent.actor(run.batch.obs), run.agent.log_std.exp())
+    kl = kl_divergence(old, new).sum(1).mean().item()
+    ratio = (new.log_prob(run.batch.actions) - old.log_prob(run.batch.actions)).sum(1).exp()
+    assert dppo.measure_kl(run.agent, run.batch) == approx(kl, rel=1e-5)
+    loss = dppo.ppo_loss(run.agent, run.batch, 0.2, 3.0, run.args)[1]["policy_loss"]
+    assert loss == approx(3 * kl - (ratio * run.batch.advantages).mean().item(), rel=1e-4)
+
+
+def test_a_run_resumes_with_other_numbers_of_workers_and_no_shared_folder():
+    finish(launch(dppo, *flags(dppo, "Bandit", total_timesteps=256), apart=True))
+    finish(launch(dppo, "--resume", "run", "--total-timesteps", 700, count=3, apart=True))
+    dppo.train(dppo.Args(resume="run", total_timesteps=704))
+    assert [step for step, _ in curves()["losses/kl"]] == [128, 256, 448, 640, 704]
+    assert [step for step, _, _ in episodes()] == list(range(1, 705))
+    assert os.listdir("elsewhere") == []
+
+
+@pytest.mark.parametrize("fault", ["kill", "reward"])
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_failed_worker_ends_the_job_with_its_cause_and_resume_finishes_it(fault, victim):
+    kwargs = {"fault": fault, "rank": victim}
+    workers = launch(dppo, *flags(dppo, "Faulty", kwargs, total_timesteps=640, checkpoint_every=0))
+    workers[1 - victim].wait(60).is_refused("lost contact", "killed")
+    if fault == "reward":
+        workers[victim].is_refused("reward is NaN or infinite at step 400")
+    assert checkpoint()["global_step"] == 384
+    finish(launch(dppo, "--resume", "run", PROBE_HEALED="1"))
+    assert checkpoint()["global_step"] == 640
+
+
+def test_a_signal_to_one_worker_stops_all_after_the_same_update():
+    workers = launch(dppo, *flags(dppo, total_timesteps=1e9))
+    wait_for(lambda: "steps/s" in workers[0].stdout)
+    workers[1].process.terminate()
+    assert [(worker.wait().status, worker.stderr) for worker in workers] == [(128 + signal.SIGTERM, "")] * 2
+    assert checkpoint()["global_step"] == curves()["losses/kl"][-1][0]
+    assert "To continue: torchrun" in workers[0].stdout
+
+
+def test_workers_given_different_settings_all_refuse():
+    for worker in launch(dppo, *flags(dppo), extra=["--update-epochs", "3"]):
+        worker.is_refused("different --update-epochs")
+
+
+def test_it_runs_under_torchrun():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [*torchrun, "--nproc-per-node", "2", dppo.__file__, *flags(dppo, eval_episodes=1)]
+    output = subprocess.run(command, env=os.environ | LOOPBACK, check=True, capture_output=True, text=True)
+    assert output.stdout.count("Evaluation") == 1 and len(logged("losses/kl")) == 1
