@@ -178,12 +178,16 @@ class Command:
     stdout = property(lambda self: Path(self.output + ".out").read_text())
     stderr = property(lambda self: Path(self.output + ".err").read_text())
 
+    def send(self, number):
+        """Signal the whole process group, as a terminal or a scheduler does."""
+        os.killpg(self.process.pid, number)
+
     def wait(self, seconds=180):
         self.process.join(seconds)
         self.status = self.process.exitcode
         if self.status is None:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, 9)
+                self.send(9)
             pytest.fail(f"the command did not end:\n{self.stdout}\n{self.stderr}")
         return self
 

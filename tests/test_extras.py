@@ -41,7 +41,7 @@ def test_track_mirrors_the_logs_to_wandb():
 
 @each(ppo, ppo_continuous)
 def test_compiling_changes_no_result_and_annealing_compiles_nothing_more(script):
-    settings = {"anneal_clip": True, "total_timesteps": 256, "learning_rate": 0.003}
+    settings = {"anneal_clip": True, "total_timesteps": 256, "learning_rate": 0.003, "clip_coef": 0.02}
     train(script, run_dir="eager", **settings)
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()

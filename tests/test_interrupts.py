@@ -1,6 +1,5 @@
 """Real processes, stopped by real signals, then resumed."""
 
-import os
 import shlex
 import signal
 from pathlib import Path
@@ -52,7 +51,8 @@ MOMENTS = {
     "just saved": die_in("os.replace", 5),
     # The kernel kills the process when the checkpoint, grown by Adam's state, is partly written.
     "mid-write": "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n"
-    "resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); resource.setrlimit(resource.RLIMIT_FSIZE, (55_000,) * 2)",
+    "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+    "resource.setrlimit(resource.RLIMIT_FSIZE, (55_000,) * 2)",
     "written but not renamed": die_in("os.fsync", 5),
 }
 
@@ -95,7 +95,7 @@ def has_ended(process):
 def test_a_signal_saves_at_once_and_prints_a_command_that_resumes(script, settings, number):
     command = stuck_run(script, **settings)
     workers = psutil.Process(command.process.pid).children()
-    os.killpg(command.process.pid, number)  # as a terminal or a scheduler does
+    command.send(number)
     assert command.wait().status == 128 + number and command.stderr == ""
     assert checkpoint("my run")["global_step"] == (70 if script is reinforce else 192)
     assert len(workers) == 2 * len(settings) and all(has_ended(worker) for worker in workers)

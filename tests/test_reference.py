@@ -40,11 +40,11 @@ def load_weights(agent, data):
     agent.load_state_dict({n: w.view_as(agent.state_dict()[n]) for n, w in weights.items()}, strict=False)
 
 
-def update_once(script, agent, data, obs, actions):
+def update_once(script, agent, data, obs, actions, compile=False):
     """Run the real update with a step size of 0, which leaves the clipped gradient to inspect."""
     settings = {name: float(data[name]) for name in ("ent_coef", "vf_coef", "max_grad_norm")}
-    settings |= {"objective": "clip"} if script is dppo else {}
-    args = script.Args(num_minibatches=1, update_epochs=1, device="cpu", **settings)
+    settings |= {"objective": "clip"} if script is dppo else {"compile": compile}
+    args = script.prepare(script.Args(num_minibatches=1, update_epochs=1, device="cpu", **settings))
     old_log_probs, old_values, returns = (
         torch.tensor(data[k]) for k in ("old_log_probs", "old_values", "returns")
     )
@@ -66,25 +66,32 @@ def update_once(script, agent, data, obs, actions):
     assert_matches(diagnostics["old_approx_kl"], -log_ratio.mean(), 1e-3)
 
 
+PPO_CASES = {
+    "ppo_discrete": (ppo, [3]),
+    "ppo_multidiscrete": (ppo, [3, 2, 4]),
+    "ppo_continuous": (ppo_continuous, 3),
+}
+
+
 @pytest.mark.parametrize(
-    "script, name, actions",
-    [
-        pytest.param(ppo, "ppo_discrete", [3], id="discrete"),
-        pytest.param(ppo, "ppo_multidiscrete", [3, 2, 4], id="multidiscrete"),
-        pytest.param(ppo_continuous, "ppo_continuous", 3, id="continuous"),
-        pytest.param(dppo, "ppo_continuous", 3, id="dppo"),
-    ],
+    "script, name, compile",
+    [(script, name, compile) for name, (script, _) in PPO_CASES.items() for compile in (False, True)]
+    + [(dppo, "ppo_continuous", False)],
+    ids=lambda value: getattr(value, "__name__", value),
 )
-def test_ppo_losses_diagnostics_and_clipped_gradient(script, name, actions):
+def test_ppo_losses_diagnostics_and_clipped_gradient(script, name, compile):
     data = load(name)
-    agent = script.Agent(data["obs"].shape[1], actions, script.Args())
+    agent = script.Agent(data["obs"].shape[1], PPO_CASES[name][1], script.Args())
     load_weights(agent, data)
-    update_once(script, agent, data, torch.tensor(data["obs"]), torch.tensor(data["actions"]).view(64, -1))
+    update_once(
+        script, agent, data, torch.tensor(data["obs"]), torch.tensor(data["actions"]).view(64, -1), compile
+    )
     for name, parameter in agent.named_parameters():
         assert_matches(parameter.grad, data[f"clipped_grad.{reference_name(name)}"])
 
 
-def test_atari_losses_diagnostics_and_clipped_gradient():
+@pytest.mark.parametrize("compile", [False, True])
+def test_atari_losses_diagnostics_and_clipped_gradient(compile):
     data = load("ppo_atari")
     agent = ppo_atari.Agent(6, ppo_atari.Args())
     generator = np.random.RandomState(int(data["seed"]))
@@ -93,7 +100,7 @@ def test_atari_losses_diagnostics_and_clipped_gradient():
             weight = generator.standard_normal(parameter.shape) * math.sqrt(2 / parameter[0].numel())
             parameter.data.copy_(torch.tensor(weight))
     frames = torch.tensor(generator.randint(0, 256, (16, 4, 84, 84)).astype(np.uint8))
-    update_once(ppo_atari, agent, data, frames, torch.tensor(data["actions"]))
+    update_once(ppo_atari, agent, data, frames, torch.tensor(data["actions"]), compile)
     for name, parameter in agent.named_parameters():
         assert_matches(parameter.grad.norm(), data[f"clipped_grad_norm.{reference_name(name)}"], 1e-3)
 

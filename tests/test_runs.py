@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from jupyter_client.manager import run_kernel
 from pytest import approx
 
 import dppo
@@ -253,9 +254,7 @@ def test_a_script_runs_when_copied_alone(script):
 
 
 def test_a_script_pasted_into_a_notebook_trains_twice():
-    from jupyter_client.manager import run_kernel
-
-    with run_kernel(cwd=os.getcwd(), transport="ipc") as kernel:
+    with run_kernel(cwd=os.getcwd()) as kernel:
         for script in (ppo, ppo_continuous):
             call = "train(Args(total_timesteps=128, num_envs=1, num_steps=64, eval_episodes=1))"
             for cell in (Path(script.__file__).read_text(), call, call):
@@ -274,10 +273,10 @@ def test_runs_started_in_the_same_second_get_their_own_legal_folders():
 
 
 def test_the_progress_line_rewrites_itself_on_a_terminal():
-    pretend = "import os, pty; _, terminal = pty.openpty(); os.dup2(terminal, 1)"
-    copy_out = "import builtins; show = print; builtins.print = lambda *a, **k: show(*a, **k, file=__import__('sys').stderr)"
-    output = Command(ppo, *flags(ppo), setup=f"{pretend}\n{copy_out}").succeeds()
-    lines = Path(output.output + ".err").read_bytes().split(b"\n")
+    screen, terminal = os.openpty()
+    attach = f"import os; os.dup2(os.open({os.ttyname(terminal)!r}, os.O_WRONLY | os.O_NOCTTY), 1)"
+    Command(ppo, *flags(ppo), setup=attach).succeeds()
+    lines = os.read(screen, 4096).split(b"\r\n")
     assert [line.count(b"\r") for line in lines] == [0, 2, 0, 0]
 
 

@@ -1088,6 +1088,8 @@ class Run:
                 self.save()
                 config = json.dumps(self.settings | {"versions": library_versions()}, indent=2)
                 write_atomically(self.folder / "config.json", config.encode() + b"\n")
+                while any(self.folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+                    time.sleep(0.05)  # TensorBoard orders its files by the second in their names
                 # purge_step hides whatever an interrupted run logged after its checkpoint.
                 self.writer = SummaryWriter(str(self.folder.resolve()), purge_step=step + 1, flush_secs=5)
             stack.callback(self.writer.close)

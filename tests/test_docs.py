@@ -1,0 +1,65 @@
+"""The manual's commands run, and its pointers point somewhere."""
+
+import re
+import shlex
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import ppo
+from helpers import ALL, ROOT, TESTS, Command, checkpoint, wait_for
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_own_env_walk_through():
+    shutil.copy(ppo.__file__, "ppo.py")
+    env_source, loading_source = blocks("docs/own-env.md", "python")
+    Path("corridor.py").write_text(env_source)
+    Path("load.py").write_text(loading_source)
+    first, *others = [shlex.split(block)[1:] for block in blocks("docs/own-env.md", "sh")]
+
+    training = Command(*first)
+    wait_for(lambda: "steps/s" in training.stdout)
+    training.send(signal.SIGINT)
+    assert training.wait().status == 130 and 0 < checkpoint("runs/corridor")["global_step"] < 19_968
+    outputs = [Command(*words).succeeds().stdout for words in others]
+    assert checkpoint("runs/corridor")["global_step"] == 24_576
+    assert "return -7.0 +/- 0.0" in outputs[2] and checkpoint("runs/tuned")["global_step"] == 2048
+    here = "import sys; sys.path.insert(0, '.')"
+    assert Command("load.py", setup=here).succeeds().stdout == "reached the end: True\n"
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert blocks("README.md", "sh")[1] in (ROOT / ".ci" / "run").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags_exist(page):
+    text = page.read_text()
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    known = {ppo.flag(name) for script in ALL for name in vars(script.Args())} | {"--cuda", "--help"}
+    tools = "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py"))
+    known |= {ppo.flag(name) for name in re.findall(r"^    (\w+): ", tools, re.MULTILINE)}
+    assert {name.replace("--no-", "--") for name in re.findall(r"`(--[\w-]+)", text)} <= known
+
+
+def test_every_detail_is_marked_listed_and_tested():
+    rows = re.findall(
+        r"^\| (\d+) \|.*?\| `([\w.]+)` \|", (ROOT / "docs/details.md").read_text(), re.MULTILINE
+    )
+    assert [int(number) for number, _ in rows] == list(range(1, 33))
+    tests = "".join(path.read_text() for path in TESTS.glob("test_*.py"))
+    sources = [Path(script.__file__).read_text() for script in ALL]
+    for number, place in rows:
+        assert f"def test_detail_{int(number):02}_" in tests
+        name = place.split(".")[-1]
+        bodies = [b for s in sources for b in re.split(r"\n *(?=def )", s) if b.startswith(f"def {name}(")]
+        assert any(f"# Detail {number}:" in body for body in bodies), (number, place)
