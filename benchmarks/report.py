@@ -1,0 +1,143 @@
+"""Turn run folders into a table and a plot, with bootstrap intervals over the seeds.
+
+python benchmarks/report.py runs --plot curves.png
+python benchmarks/report.py runs/sweep --save results.jsonl
+python benchmarks/report.py benchmarks/results/scores.jsonl
+"""
+
+import json
+import math
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tyro
+
+# Runs that differ only in these are repeats of one experiment.
+INCIDENTAL = {
+    *("seed", "run_dir", "resume", "eval", "versions", "checkpoint_every", "device", "num_threads"),
+    *("async_envs", "compile", "torch_deterministic", "eval_episodes", "deterministic", "capture_video"),
+    *("track", "wandb_project_name", "wandb_entity"),
+}
+Summary = dict[str, Any]
+
+
+@dataclass
+class Args:
+    paths: tyro.conf.Positional[tuple[Path, ...]]  # folders to search for runs, or files written by --save
+    last: int = 100  # a folder's score is the mean return of this many last training episodes
+    plot: Path | None = None  # draw the learning curves in this image; needs matplotlib
+    save: Path | None = None  # keep the small curves, from which the same report can be made again
+
+
+def summarize(folder: Path, last: int) -> Summary | None:
+    """A run's settings, and its score at 50 points up to its last episode."""
+    config = json.loads((folder / "config.json").read_text())
+    rows = (folder / "episodes.csv").read_text().split("\n")[1:-1]  # a live run's last row may be partial
+    if not rows:
+        return None
+    steps, returns, _ = np.loadtxt(rows, delimiter=",", ndmin=2).T
+    ends = np.unique(np.searchsorted(steps, np.linspace(0, steps[-1], 51)[1:])) + 1
+    curve = [[int(steps[end - 1]), round(float(returns[max(end - last, 0) : end].mean()), 3)] for end in ends]
+    settings = {name: value for name, value in config.items() if name not in INCIDENTAL}
+    return {"seed": config["seed"], "settings": settings, "curve": curve}
+
+
+def load(path: Path, last: int) -> list[Summary]:
+    if path.is_file():
+        return [json.loads(line) for line in path.read_text().splitlines()]
+    summaries = [summarize(log.parent, last) for log in sorted(path.rglob("episodes.csv"))]
+    if not any(summaries):
+        raise ValueError("it holds no run with a finished episode")
+    return [summary for summary in summaries if summary]
+
+
+def group(runs: list[Summary]) -> dict[tuple[str, str], list[Summary]]:
+    """By env and label. A label names the settings in which otherwise alike runs differ."""
+    groups = defaultdict(list)
+    for run in sorted(runs, key=lambda run: run["seed"]):
+        settings = run["settings"]
+        alike = [
+            r["settings"]
+            for r in runs
+            if all(r["settings"][k] == settings[k] for k in ("env_id", "exp_name"))
+        ]
+        varied = [f"{k}={v}" for k, v in settings.items() if any(other.get(k) != v for other in alike)]
+        groups[settings["env_id"], " ".join([settings["exp_name"], *varied])].append(run)
+    return dict(sorted(groups.items()))
+
+
+def interval(values: np.ndarray) -> np.ndarray:
+    """The 95% bootstrap interval of the mean over the first axis."""
+    resamples = np.random.default_rng(0).integers(len(values), size=(2000, len(values)))
+    return np.percentile(values[resamples].mean(1), [2.5, 97.5], axis=0)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def table(runs: list[Summary]) -> str:
+    rows = [["Env", "Run", "Steps", "Mean", "95% interval", "Each seed"], ["---"] * 6]
+    for (env, label), members in group(runs).items():
+        steps, scores = np.array([run["curve"][-1] for run in members]).T
+        spread = " to ".join(map(number, interval(scores))) if len(scores) > 1 else ""
+        rounded_steps = f"{float(f'{steps.min():.2g}'):,.0f}"
+        rows.append(
+            [env, label, rounded_steps, number(scores.mean()), spread, "; ".join(map(number, scores))]
+        )
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
+
+
+def plot(runs: list[Summary], path: Path) -> None:
+    from matplotlib import rc_context, ticker
+    from matplotlib.figure import Figure
+
+    groups = group(runs)
+    envs, labels = sorted({env for env, _ in groups}), sorted({label for _, label in groups})
+    columns, rows = min(len(envs), 3), math.ceil(len(envs) / 3)
+    with rc_context({"text.parse_math": False, "font.size": 9}):
+        figure = Figure((3.8 * columns, 2.8 * rows), layout="constrained")
+        panels = {env: figure.add_subplot(rows, columns, i + 1, title=env) for i, env in enumerate(envs)}
+        for (env, label), members in groups.items():
+            curves = [np.array(run["curve"]).T for run in members]
+            steps = np.linspace(max(c[0, 0] for c in curves), min(c[0, -1] for c in curves), 50)
+            scores = np.array([np.interp(steps, *curve) for curve in curves])
+            colour, seeds = f"C{labels.index(label)}", f"{len(members)} seed{'s' * (len(members) > 1)}"
+            panels[env].plot(steps, scores.mean(0), color=colour, label=f"{label} ({seeds})")
+            panels[env].fill_between(steps, *interval(scores), color=colour, alpha=0.2, linewidth=0)
+        for panel in panels.values():
+            panel.set(xlabel="env steps", ylabel="training return")
+            panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+            panel.legend(frameon=False, fontsize=8)
+        figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    args = tyro.cli(Args, description=__doc__)
+    if not args.paths or args.last < 1:
+        sys.exit("error: give at least one path, and a positive --last")
+    runs: list[Summary] = []
+    for path in args.paths:
+        try:
+            runs += load(path, args.last)
+            report = table(runs)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            sys.exit(f"error: cannot read {path}: {error}")
+    print(report)
+    try:
+        if args.save:
+            args.save.write_text("".join(json.dumps(run, separators=(",", ":")) + "\n" for run in runs))
+        if args.plot:
+            plot(runs, args.plot)
+    except ImportError:
+        sys.exit("error: --plot needs matplotlib: pip install matplotlib")
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""The tools that make the published figures. Nothing here depends on how fast anything runs."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import imageio.v3 as imageio
+import numpy as np
+import pytest
+
+import ppo
+import report
+import speed
+import sweep
+from helpers import ROOT, Command, checkpoint, contents, episodes, flags, train
+
+
+def test_a_sweep_runs_every_combination_then_skips_resumes_and_reports_failures():
+    small = "total-timesteps=512 eval-episodes=1"
+    words = ["--scripts", ppo.__file__, "--envs", "CartPole-v1", "--seeds", 7, "--flags", small]
+    Command(sweep, *words, f"{small} no-norm-adv 'hidden-sizes=4 4'").succeeds()
+    folders = sorted(path for path in Path("runs/sweep").iterdir() if path.is_dir())
+    assert sorted(checkpoint(folder)["args"]["hidden_sizes"] for folder in folders) == [[4, 4], [64, 64]]
+
+    finished = contents(folders[0])
+    (folders[1] / "eval.json").unlink()
+    again = Command(sweep, *words, f"{small} no-norm-adv 'hidden-sizes=4 4'", "gamma=2").wait()
+    assert again.status == 1 and "--gamma must be" in again.stderr and "2 of 3 done, 1 failed" in again.stdout
+    assert contents(folders[0]) == finished and (folders[1] / "eval.json").exists()
+
+
+def test_a_report_groups_seeds_and_regenerates_from_its_saved_curves():
+    for name, settings in {"a": {}, "b": {"seed": 2}, "c": {"gamma": 0.5}}.items():
+        train(ppo, run_dir=f"runs/{name}", exp_name="x|$y_$", **settings)
+    first = Command(report, "runs", "--last", 2, "--save", "saved.jsonl").succeeds().stdout
+    scores = [np.mean([score for _, score, _ in episodes(f"runs/{name}")[-2:]]) for name in "ab"]
+    row = f"| {np.mean(scores):.3g} | {min(scores):g} to {max(scores):g} | {scores[0]:g}; {scores[1]:g} |"
+    assert len(first.splitlines()) == 4 and "x\\|$y_$ gamma=0.5" in first and row in first
+
+    shutil.rmtree("runs")
+    assert Command(report, "saved.jsonl", "--plot", "curves.png").succeeds().stdout == first
+    assert imageio.imread("curves.png").std() > 0
+    Command(report, "runs").is_refused("cannot read runs")
+
+
+def test_the_interval_matches_the_normal_one_on_a_large_sample():
+    values = np.random.default_rng(0).normal(size=400)
+    expected = values.mean() + np.array([-1.96, 1.96]) * values.std() / 20
+    assert report.interval(values) == pytest.approx(expected, abs=0.01)
+
+
+def test_a_speed_ratio_is_the_median_over_paired_rounds():
+    rounds = {
+        name: [{"sps": sps, "startup": 3, "memory": 300} for sps in speeds]
+        for name, speeds in {"ours": [200, 900, 400], "peer": [100, 300, 50]}.items()
+    }
+    result = {"env_id": "Env", "peers": ["peer"], "env_alone": [1600], "rounds": rounds}
+    assert "| ours | 400 | 3 s | 300 MB | 25% | 3.0 (2.0 to 8.0) |" in speed.format_race(result)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark is for Linux")
+def test_the_speed_benchmark_measures_a_real_run():
+    command = [sys.executable, ppo.__file__, *flags(ppo, total_timesteps=256)]
+    measured = speed.measure(command, cores=1)
+    assert set(measured) == {"sps", "startup", "memory"} and min(measured.values()) > 0
+
+
+def test_the_published_tables_come_from_the_saved_results():
+    results = ROOT / "benchmarks" / "results"
+    assert report.table(report.load(results / "scores.jsonl", 100)) in (ROOT / "docs/scores.md").read_text()
+    for race in json.loads((results / "speed.json").read_text())["races"].values():
+        assert speed.format_race(race) in (ROOT / "docs/speed.md").read_text()
