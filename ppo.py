@@ -9,7 +9,7 @@ one turned out: its advantage. Then make the better ones likelier, over several 
 credit for moving a probability far from the stored one. Repeat.
 
 Schulman et al., 2017, https://arxiv.org/abs/1707.06347. "Detail N" marks a choice that comes from
-the authors' code, openai/baselines.
+the authors' code, openai/baselines; docs/details.md in onefile-rl lists them all.
 
     python ppo.py
     python ppo.py --env-id Acrobot-v1 --run-dir runs/acrobot
@@ -55,7 +55,7 @@ from torch.utils.tensorboard import SummaryWriter
 class Args:
     # The task
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for an env of your own
-    env_kwargs: dict[str, int | float | bool | str] = field(default_factory=dict)  # name value ...
+    env_kwargs: dict[str, int | float | bool | str] = field(default_factory=dict)  # as in: g 9.8 hard true
     total_timesteps: float = 500_000  # budget of env steps, rounded down to whole batches; 1e6 works
     seed: int = 1  # the same seed repeats a CPU run exactly
 
@@ -137,7 +137,7 @@ class Agent(nn.Module):
     def __init__(self, obs_size: int, choices: list[int], args: Args) -> None:
         super().__init__()
         self.choices = choices  # options in each part of an action: [2] for CartPole
-        # Detail 26: the networks share nothing, so fitting values cannot disturb the policy.
+        # Detail 26: the networks share nothing, so neither task has to give way to the other.
         # Any nn.Module can replace either. The actor's tiny gain makes the first policy near uniform.
         self.actor: nn.Module = make_mlp(obs_size, sum(choices), 0.01, args)
         self.critic: nn.Module = make_mlp(obs_size, 1, 1.0, args)
@@ -344,7 +344,7 @@ def train(args: Args) -> "Policy":
                 diagnostics = update(agent, optimizer, make_batch(buffer, args), clip_coef, args)
                 run.record(diagnostics)
 
-    return evaluate(run.folder, args)
+    return score_run(run.folder, args)
 
 
 # ---- Environments --------------------------------------------------------------------------------
@@ -362,11 +362,14 @@ def make_env(args: Args, **extra_kwargs: Any) -> gym.Env:
     kwargs: dict[str, Any] = {"disable_env_checker": True} | args.env_kwargs | extra_kwargs
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        misuse = ["gymnasium.Env", *(f"unexpected keyword argument {name!r}" for name in kwargs)]
-        if isinstance(error, TypeError) and not any(phrase in str(error) for phrase in misuse):
+    except (gym.error.Error, ModuleNotFoundError, TypeError, ValueError) as error:
+        cause = str(error).split(" was raised from")[0]
+        misuse = ["gymnasium.Env", "`max_episode_steps`", *(f"keyword argument {name!r}" for name in kwargs)]
+        if isinstance(error, TypeError | ValueError) and not any(phrase in cause for phrase in misuse):
             raise  # a bug inside the env, whose author needs the traceback
-        raise RunError(f"cannot make {args.env_id}: {str(error).split(' was raised from')[0]}") from error
+        if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
+            cause += " (Name your own env as module:Name-v0. Atari games need ppo_atari.py.)"
+        raise RunError(f"cannot make {args.env_id}: {cause}") from error
     # Add your wrappers here: env = MyWrapper(env)
     return env
 
@@ -461,16 +464,40 @@ def check_step_api(env: gym.Env) -> None:
     if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
         raise RunError(reset_rule)
     env.action_space.seed(0)
-    if len(env.step(env.action_space.sample())) != 5:
+    outcome = env.step(env.action_space.sample())
+    if len(outcome) != 5:
         raise RunError("old Gym API: the env's step must return (obs, reward, terminated, truncated, info)")
+    if np.asarray(outcome[1]).size != 1 or outcome[1] is None:
+        raise RunError(f"the env's reward must be one number, not {outcome[1]!r}")
+
+
+class FlatEnv(gym.Wrapper):
+    """Gives flat observations, plain rewards and no `info`, whose odd values a vector env cannot stack."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.space, self.size = env.observation_space, gym.spaces.flatdim(env.observation_space)
+        self.observation_space = gym.spaces.flatten_space(self.space)
+
+    def flatten(self, obs: Any) -> Any:
+        flat_obs: Any = gym.spaces.flatten(self.space, obs)  # a copy, in case the env reuses one array
+        if len(flat_obs) != self.size:
+            raise RunError(f"an observation has {len(flat_obs)} numbers, but its space declares {self.size}")
+        return flat_obs
+
+    def reset(self, **options: Any) -> tuple[Any, dict]:
+        return self.flatten(self.env.reset(**options)[0]), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        obs, reward, terminated, truncated, _ = self.env.step(action)
+        return self.flatten(obs), np.asarray(reward).item(), terminated, truncated, {}
 
 
 def make_flat_env(args: Args, learner_pid: int) -> gym.Env:
     if os.getpid() != learner_pid:  # an --async-envs worker leaves it to the learner to save and stop
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # Flattening also copies, which protects final observations from an env that reuses one array.
-    return gym.wrappers.FlattenObservation(make_env(args))
+    return FlatEnv(make_env(args))
 
 
 class Envs:
@@ -576,7 +603,7 @@ def play_episodes(policy: Policy, seeds: list[int], args: Args, video: Path | No
                 if film is not None:
                     film.append_data(env.render())
                 obs, reward, terminated, truncated, _ = env.step(policy(obs, args.deterministic))
-                scores[episode] += float(reward)
+                scores[episode] += np.asarray(reward).item()
                 if terminated or truncated or is_endless(env, length):
                     cut |= not (terminated or truncated)
                     break
@@ -799,7 +826,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 def load_checkpoint(folder: str | Path) -> dict[str, Any]:
     path = Path(folder) / "checkpoint.pt"
     if not os.path.isfile(path):
-        raise RunError(f"{folder} is not a run folder: it has no checkpoint.pt")
+        raise RunError(f"{folder} is not a run folder, which would hold a checkpoint.pt")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version, script = int(checkpoint["format_version"]), checkpoint["script"]
@@ -968,7 +995,7 @@ class Run:
         finally:
             with suppress(OSError):  # a full disk has been reported already
                 self.resources.close()
-        print(f"Saved step {self.saved_step} in {self.folder}", flush=True)
+        print(f"The run is in {self.folder}, with a checkpoint of step {self.saved_step}", flush=True)
         if error is not None and not isinstance(error, RunError):
             script = globals().get("__file__", f"{SCRIPT}.py")
             command = shlex.join([sys.executable, script, "--resume", str(self.folder)])
@@ -1039,9 +1066,13 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
         return Policy(replace(to_args(checkpoint["args"]), device=device), checkpoint)
 
 
-def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
-    """Play episodes with a saved run's policy, write eval.json, and return the policy."""
-    args = args or prepare(Args(eval=str(run_dir)), training=False)
+def evaluate(run_dir: str | Path, **settings: Any) -> Policy:
+    """What --eval does, as in `evaluate("runs/mine", eval_episodes=100)`. Returns the policy."""
+    return score_run(run_dir, prepare(Args(eval=str(run_dir), **settings), training=False))
+
+
+def score_run(run_dir: str | Path, args: Args) -> Policy:
+    """Play episodes with the saved policy, write eval.json, and return the policy."""
     checkpoint = load_checkpoint(run_dir)
     policy, step = Policy(args, checkpoint), checkpoint["global_step"]
     if args.eval_episodes == 0:
@@ -1054,7 +1085,7 @@ def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
         video = Path(run_dir, "videos", f"eval-{step}.mp4")
         returns += play_episodes(policy, [seeds.pop(0)], args, video)
         print(f"Video: {video}")
-    returns += play_episodes(policy, seeds, args)
+    returns += play_episodes(policy, seeds, args) if seeds else []
     check_finite(returns, "an evaluation reward", step)
 
     mean, std = float(np.mean(returns)), float(np.std(returns))
@@ -1068,6 +1099,8 @@ def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
 def parse_args(words: list[str]) -> Args:
     short_forms = {"--cuda": "--device=cuda", "--no-cuda": "--device=cpu", "--no_cuda": "--device=cpu"}
     words = [short_forms.get(word, word) for word in words]
+    if words.count("--env-kwargs") + words.count("--env_kwargs") > 1:  # tyro would keep only the last
+        sys.exit("error: give --env-kwargs once, followed by all the names and values")
     parsed = asdict(tyro.cli(Args, args=words, description=__doc__))
     for name, value in parsed.get("env_kwargs", {}).items():  # the text "false" would count as true
         parsed["env_kwargs"][name] = {"true": True, "false": False}.get(str(value).lower(), value)
@@ -1092,7 +1125,7 @@ def main() -> None:
         if args.eval is None:
             train(args)
         else:
-            evaluate(args.eval, prepare(args, training=False))
+            score_run(args.eval, prepare(args, training=False))
     except (RunError, MemoryError, torch.OutOfMemoryError) as error:
         sys.exit("error: " + " ".join(str(error).splitlines()))
 

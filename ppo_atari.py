@@ -11,7 +11,7 @@ one turned out: its advantage. Then make the better ones likelier, over several 
 credit for moving a probability far from the stored one. Repeat.
 
 Schulman et al., 2017, https://arxiv.org/abs/1707.06347. "Detail N" marks a choice that comes from
-the authors' code, openai/baselines.
+the authors' code, openai/baselines; docs/details.md in onefile-rl lists them all.
 
     python ppo_atari.py
     python ppo_atari.py --env-id ALE/Pong-v5 --run-dir runs/pong
@@ -362,7 +362,7 @@ def train(args: Args) -> "Policy":
                 diagnostics = update(agent, optimizer, make_batch(buffer, args), clip_coef, args)
                 run.record(diagnostics)
 
-    return evaluate(run.folder, args)
+    return score_run(run.folder, args)
 
 
 # ---- Environments --------------------------------------------------------------------------------
@@ -706,7 +706,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 def load_checkpoint(folder: str | Path) -> dict[str, Any]:
     path = Path(folder) / "checkpoint.pt"
     if not os.path.isfile(path):
-        raise RunError(f"{folder} is not a run folder: it has no checkpoint.pt")
+        raise RunError(f"{folder} is not a run folder, which would hold a checkpoint.pt")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version, script = int(checkpoint["format_version"]), checkpoint["script"]
@@ -875,7 +875,7 @@ class Run:
         finally:
             with suppress(OSError):  # a full disk has been reported already
                 self.resources.close()
-        print(f"Saved step {self.saved_step} in {self.folder}", flush=True)
+        print(f"The run is in {self.folder}, with a checkpoint of step {self.saved_step}", flush=True)
         if error is not None and not isinstance(error, RunError):
             script = globals().get("__file__", f"{SCRIPT}.py")
             command = shlex.join([sys.executable, script, "--resume", str(self.folder)])
@@ -946,9 +946,13 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
         return Policy(replace(to_args(checkpoint["args"]), device=device), checkpoint)
 
 
-def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
-    """Play episodes with a saved run's policy, write eval.json, and return the policy."""
-    args = args or prepare(Args(eval=str(run_dir)), training=False)
+def evaluate(run_dir: str | Path, **settings: Any) -> Policy:
+    """What --eval does, as in `evaluate("runs/mine", eval_episodes=100)`. Returns the policy."""
+    return score_run(run_dir, prepare(Args(eval=str(run_dir), **settings), training=False))
+
+
+def score_run(run_dir: str | Path, args: Args) -> Policy:
+    """Play episodes with the saved policy, write eval.json, and return the policy."""
     checkpoint = load_checkpoint(run_dir)
     policy, step = Policy(args, checkpoint), checkpoint["global_step"]
     if args.eval_episodes == 0:
@@ -961,7 +965,7 @@ def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
         video = Path(run_dir, "videos", f"eval-{step}.mp4")
         returns += play_episodes(policy, [seeds.pop(0)], args, video)
         print(f"Video: {video}")
-    returns += play_episodes(policy, seeds, args)
+    returns += play_episodes(policy, seeds, args) if seeds else []
     check_finite(returns, "an evaluation reward", step)
 
     mean, std = float(np.mean(returns)), float(np.std(returns))
@@ -975,6 +979,8 @@ def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
 def parse_args(words: list[str]) -> Args:
     short_forms = {"--cuda": "--device=cuda", "--no-cuda": "--device=cpu", "--no_cuda": "--device=cpu"}
     words = [short_forms.get(word, word) for word in words]
+    if words.count("--env-kwargs") + words.count("--env_kwargs") > 1:  # tyro would keep only the last
+        sys.exit("error: give --env-kwargs once, followed by all the names and values")
     parsed = asdict(tyro.cli(Args, args=words, description=__doc__))
     for name, value in parsed.get("env_kwargs", {}).items():  # the text "false" would count as true
         parsed["env_kwargs"][name] = {"true": True, "false": False}.get(str(value).lower(), value)
@@ -999,7 +1005,7 @@ def main() -> None:
         if args.eval is None:
             train(args)
         else:
-            evaluate(args.eval, prepare(args, training=False))
+            score_run(args.eval, prepare(args, training=False))
     except (RunError, MemoryError, torch.OutOfMemoryError) as error:
         sys.exit("error: " + " ".join(str(error).splitlines()))
 

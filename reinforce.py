@@ -50,7 +50,7 @@ from torch.utils.tensorboard import SummaryWriter
 class Args:
     # The task
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for an env of your own
-    env_kwargs: dict[str, int | float | bool | str] = field(default_factory=dict)  # name value ...
+    env_kwargs: dict[str, int | float | bool | str] = field(default_factory=dict)  # as in: g 9.8 hard true
     total_timesteps: float = 500_000  # stop after the batch that reaches this many env steps; 1e6 works
     seed: int = 1  # the same seed repeats a CPU run exactly
 
@@ -119,11 +119,11 @@ class Categorical(nn.Module):
 
     def __init__(self, choices: list[int]) -> None:
         super().__init__()
-        self.choices, self.inputs = choices, sum(choices)  # options in each part: [2] for CartPole
+        self.choices, self.actor_outputs = choices, sum(choices)  # options in each part: [2] for CartPole
 
     def draw_noise(self, *shape: int) -> Tensor:
         """Gumbel noise: the argmax of logits plus this is an exact sample from their softmax."""
-        return -torch.empty(*shape, self.inputs).exponential_().log()
+        return -torch.empty(*shape, self.actor_outputs).exponential_().log()
 
     def choose(self, scores: Tensor) -> Tensor:
         return torch.stack([part.argmax(1) for part in scores.split_with_sizes(self.choices, 1)], 1)
@@ -144,12 +144,12 @@ class Gaussian(nn.Module):
 
     def __init__(self, size: int, init_log_std: float) -> None:
         super().__init__()
-        self.inputs = size
+        self.actor_outputs = size
         self.log_std = nn.Parameter(torch.full((size,), float(init_log_std)))  # the same in every state
 
     def draw_noise(self, *shape: int) -> Tensor:
         """Gaussian noise with the policy's spread: a mean plus this is a sample from the policy."""
-        return torch.randn(*shape, self.inputs) * self.log_std.exp().cpu()
+        return torch.randn(*shape, self.actor_outputs) * self.log_std.exp().cpu()
 
     def choose(self, noisy_means: Tensor) -> Tensor:
         return noisy_means
@@ -173,7 +173,7 @@ class Agent(nn.Module):
         super().__init__()
         self.distribution = distribution
         # Any nn.Module can replace the actor. Its tiny gain starts it with no preferences.
-        self.actor: nn.Module = make_mlp(obs_size, distribution.inputs, 0.01, args)
+        self.actor: nn.Module = make_mlp(obs_size, distribution.actor_outputs, 0.01, args)
 
     def draw_noise(self, *shape: int) -> Tensor:
         return self.distribution.draw_noise(*shape)
@@ -296,7 +296,7 @@ def train(args: Args) -> "Policy":
                 envs.update_statistics()  # only now, because the normalizer is part of the policy
                 run.record(diagnostics)
 
-    return evaluate(run.folder, args)
+    return score_run(run.folder, args)
 
 
 # ---- Environments --------------------------------------------------------------------------------
@@ -314,11 +314,14 @@ def make_env(args: Args, **extra_kwargs: Any) -> gym.Env:
     kwargs: dict[str, Any] = {"disable_env_checker": True} | args.env_kwargs | extra_kwargs
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        misuse = ["gymnasium.Env", *(f"unexpected keyword argument {name!r}" for name in kwargs)]
-        if isinstance(error, TypeError) and not any(phrase in str(error) for phrase in misuse):
+    except (gym.error.Error, ModuleNotFoundError, TypeError, ValueError) as error:
+        cause = str(error).split(" was raised from")[0]
+        misuse = ["gymnasium.Env", "`max_episode_steps`", *(f"keyword argument {name!r}" for name in kwargs)]
+        if isinstance(error, TypeError | ValueError) and not any(phrase in cause for phrase in misuse):
             raise  # a bug inside the env, whose author needs the traceback
-        raise RunError(f"cannot make {args.env_id}: {str(error).split(' was raised from')[0]}") from error
+        if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
+            cause += " (Name your own env as module:Name-v0. Atari games need ppo_atari.py.)"
+        raise RunError(f"cannot make {args.env_id}: {cause}") from error
     # Add your wrappers here: env = MyWrapper(env)
     return env
 
@@ -425,8 +428,33 @@ def check_step_api(env: gym.Env) -> None:
     if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
         raise RunError(reset_rule)
     env.action_space.seed(0)
-    if len(env.step(env.action_space.sample())) != 5:
+    outcome = env.step(env.action_space.sample())
+    if len(outcome) != 5:
         raise RunError("old Gym API: the env's step must return (obs, reward, terminated, truncated, info)")
+    if np.asarray(outcome[1]).size != 1 or outcome[1] is None:
+        raise RunError(f"the env's reward must be one number, not {outcome[1]!r}")
+
+
+class FlatEnv(gym.Wrapper):
+    """Gives flat observations, plain rewards and no `info`, whose odd values a vector env cannot stack."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.space, self.size = env.observation_space, gym.spaces.flatdim(env.observation_space)
+        self.observation_space = gym.spaces.flatten_space(self.space)
+
+    def flatten(self, obs: Any) -> Any:
+        flat_obs: Any = gym.spaces.flatten(self.space, obs)  # a copy, in case the env reuses one array
+        if len(flat_obs) != self.size:
+            raise RunError(f"an observation has {len(flat_obs)} numbers, but its space declares {self.size}")
+        return flat_obs
+
+    def reset(self, **options: Any) -> tuple[Any, dict]:
+        return self.flatten(self.env.reset(**options)[0]), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        obs, reward, terminated, truncated, _ = self.env.step(action)
+        return self.flatten(obs), np.asarray(reward).item(), terminated, truncated, {}
 
 
 class Envs:
@@ -438,7 +466,7 @@ class Envs:
         check_memory(args, bytes_per_step=16 * self.translator.obs_size + 1000)
         if self.translator.has_pixels:
             notify("pixels are being flattened into one vector; a CNN would suit them better")
-        self.env: gym.Env = gym.wrappers.FlattenObservation(make_env(args))
+        self.env: gym.Env = FlatEnv(make_env(args))
         self.normalizers = {"obs": self.translator.moments}
         self.unlearnt: list[np.ndarray] = []  # observations that the statistics have yet to take in
         self.finished: list[tuple[int, float, int]] = []  # step, return and length, until they are logged
@@ -509,7 +537,7 @@ def play_episodes(policy: Policy, seeds: list[int], args: Args, video: Path | No
                 if film is not None:
                     film.append_data(env.render())
                 obs, reward, terminated, truncated, _ = env.step(policy(obs, args.deterministic))
-                scores[episode] += float(reward)
+                scores[episode] += np.asarray(reward).item()
                 if terminated or truncated or is_endless(env, length):
                     cut |= not (terminated or truncated)
                     break
@@ -726,7 +754,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 def load_checkpoint(folder: str | Path) -> dict[str, Any]:
     path = Path(folder) / "checkpoint.pt"
     if not os.path.isfile(path):
-        raise RunError(f"{folder} is not a run folder: it has no checkpoint.pt")
+        raise RunError(f"{folder} is not a run folder, which would hold a checkpoint.pt")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version, script = int(checkpoint["format_version"]), checkpoint["script"]
@@ -895,7 +923,7 @@ class Run:
         finally:
             with suppress(OSError):  # a full disk has been reported already
                 self.resources.close()
-        print(f"Saved step {self.saved_step} in {self.folder}", flush=True)
+        print(f"The run is in {self.folder}, with a checkpoint of step {self.saved_step}", flush=True)
         if error is not None and not isinstance(error, RunError):
             script = globals().get("__file__", f"{SCRIPT}.py")
             command = shlex.join([sys.executable, script, "--resume", str(self.folder)])
@@ -966,9 +994,13 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
         return Policy(replace(to_args(checkpoint["args"]), device=device), checkpoint)
 
 
-def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
-    """Play episodes with a saved run's policy, write eval.json, and return the policy."""
-    args = args or prepare(Args(eval=str(run_dir)), training=False)
+def evaluate(run_dir: str | Path, **settings: Any) -> Policy:
+    """What --eval does, as in `evaluate("runs/mine", eval_episodes=100)`. Returns the policy."""
+    return score_run(run_dir, prepare(Args(eval=str(run_dir), **settings), training=False))
+
+
+def score_run(run_dir: str | Path, args: Args) -> Policy:
+    """Play episodes with the saved policy, write eval.json, and return the policy."""
     checkpoint = load_checkpoint(run_dir)
     policy, step = Policy(args, checkpoint), checkpoint["global_step"]
     if args.eval_episodes == 0:
@@ -981,7 +1013,7 @@ def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
         video = Path(run_dir, "videos", f"eval-{step}.mp4")
         returns += play_episodes(policy, [seeds.pop(0)], args, video)
         print(f"Video: {video}")
-    returns += play_episodes(policy, seeds, args)
+    returns += play_episodes(policy, seeds, args) if seeds else []
     check_finite(returns, "an evaluation reward", step)
 
     mean, std = float(np.mean(returns)), float(np.std(returns))
@@ -995,6 +1027,8 @@ def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
 def parse_args(words: list[str]) -> Args:
     short_forms = {"--cuda": "--device=cuda", "--no-cuda": "--device=cpu", "--no_cuda": "--device=cpu"}
     words = [short_forms.get(word, word) for word in words]
+    if words.count("--env-kwargs") + words.count("--env_kwargs") > 1:  # tyro would keep only the last
+        sys.exit("error: give --env-kwargs once, followed by all the names and values")
     parsed = asdict(tyro.cli(Args, args=words, description=__doc__))
     for name, value in parsed.get("env_kwargs", {}).items():  # the text "false" would count as true
         parsed["env_kwargs"][name] = {"true": True, "false": False}.get(str(value).lower(), value)
@@ -1019,7 +1053,7 @@ def main() -> None:
         if args.eval is None:
             train(args)
         else:
-            evaluate(args.eval, prepare(args, training=False))
+            score_run(args.eval, prepare(args, training=False))
     except (RunError, MemoryError, torch.OutOfMemoryError) as error:
         sys.exit("error: " + " ".join(str(error).splitlines()))
 

@@ -235,6 +235,21 @@ class OldApi(Probe):
         return self.observe(), 1.0, False, {}
 
 
+class Sloppy(Bandit):
+    """Has an `info` that cannot be stacked, and may return a wrong-sized observation or reward."""
+
+    def __init__(self, obs_size=1, reward_size=1, continuous=False):
+        super().__init__(continuous)
+        self.obs_size, self.reward_size = obs_size, reward_size
+
+    def observe(self):
+        return np.zeros(self.obs_size, np.float32)
+
+    def step(self, action):
+        info = {"hit": [0, None, "wall", np.arange(3)][self.np_random.integers(4)]}
+        return super().step(action)[0], np.ones(self.reward_size), True, False, info
+
+
 LIMITS = {Chain: 5, FiveSteps: 5, Bandit: 1, Noise: 8, Faulty: 10, OldApi: 10}
-for probe in (Probe, Target, Sees, Replay, TwoSteps, *LIMITS):
+for probe in (Probe, Target, Sees, Replay, TwoSteps, Sloppy, *LIMITS):
     gym.register(f"{probe.__name__}-v0", probe, max_episode_steps=LIMITS.get(probe))

@@ -98,9 +98,7 @@ def test_evaluation_cuts_an_endless_episode_and_says_how_to_set_a_limit(script, 
     train(script, "Probe", eval_episodes=1)
     assert json.loads(Path("run/eval.json").read_text())["returns"] == [10_000]
     assert "cut at 10000 steps; set a limit with --env-kwargs max_episode_steps" in capsys.readouterr().err
-    script.evaluate(
-        "run", script.prepare(script.Args(eval="run", env_kwargs={"max_episode_steps": 7}), False)
-    )
+    script.evaluate("run", env_kwargs={"max_episode_steps": 7})
     assert json.loads(Path("run/eval.json").read_text())["returns"] == [7] * 10
     assert capsys.readouterr().err == ""
 

@@ -45,7 +45,8 @@ def test_links_and_flags_exist(page):
     text = page.read_text()
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
-    known = {ppo.flag(name) for script in ALL for name in vars(script.Args())} | {"--cuda", "--help"}
+    known = {ppo.flag(name) for script in ALL for name in vars(script.Args())}
+    known |= {"--cuda", "--help", "--node-rank", "--master-addr"}
     tools = "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py"))
     known |= {ppo.flag(name) for name in re.findall(r"^    (\w+): ", tools, re.MULTILINE)}
     assert {name.replace("--no-", "--") for name in re.findall(r"`(--[\w-]+)", text)} <= known

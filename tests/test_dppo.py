@@ -26,6 +26,7 @@ from helpers import (
     logged,
     rollout,
     saved_weights,
+    small_args,
     train,
     wait_for,
 )
@@ -111,9 +112,11 @@ def test_the_penalty_rule(kl, factor):
 
 
 def test_training_applies_the_rule_and_resuming_remembers_beta():
-    train(dppo, penalty_coef=8, total_timesteps=192)
-    dppo.train(dppo.Args(resume="run", total_timesteps=320))
-    assert max(logged("losses/kl")) < 0.01 / 1.5 and logged("losses/kl_coef") == [8, 4, 2, 1, 0.5]
+    with pytest.raises(SystemExit):
+        dppo.train(small_args(dppo, run_dir="run", penalty_coef=8, total_timesteps=192), [signal.SIGINT])
+    dppo.train(dppo.Args(resume="run"))
+    dppo.train(dppo.Args(resume="run", total_timesteps=320))  # a larger budget starts it again
+    assert max(logged("losses/kl")) < 0.01 / 1.5 and logged("losses/kl_coef") == [8, 4, 2, 8, 4]
     train(dppo, run_dir="fixed", penalty_coef=8, penalty_target=None)
     assert logged("losses/kl_coef", "fixed") == [8, 8]
 

@@ -26,7 +26,7 @@ def test_video_shows_the_evaluation_in_colour_with_no_screen(script, monkeypatch
     assert np.abs(frames[-1] - frames[0]).max() > 50, "nothing moves"
     assert np.ptp(frames[0], axis=2).max() > 50, "nothing has colour"
     assert len(frames) == {ppo_continuous: 20, ppo_atari: len(frames)}.get(script, filmed[0])
-    script.evaluate("run", script.prepare(script.Args(eval="run", eval_episodes=2), training=False))
+    script.evaluate("run", eval_episodes=2)
     assert json.loads(Path("run/eval.json").read_text())["returns"] == filmed
 
 

@@ -42,6 +42,9 @@ def test_a_misspelt_env_or_argument_is_named(script):
     for settings, message in [
         ({"env_id": "CartPol-v1"}, "Did you mean: `CartPole`"),
         ({"env_id": "nowhere:Thing-v0"}, "No module named 'nowhere'"),
+        ({"env_id": "ALE/Unknown-v5"}, "ppo_atari.py"),
+        ({"env_kwargs": {"max_episode_steps": 0}}, "max_episode_steps"),
+        ({"env_kwargs": {"max_episode_steps": 1e3}}, "max_episode_steps"),
         ({"env_id": "a:b:c"}, "neither Name-v0 nor module:Name-v0"),
         ({"env_id": "Pendulum-v1", "env_kwargs": {"gravity": 12}}, "unexpected keyword argument 'gravity'"),
     ]:

@@ -210,9 +210,7 @@ def test_a_run_saved_on_a_gpu_opens_on_a_cpu(script, monkeypatch):
 def test_a_format_1_run_still_evaluates_and_resumes(script):
     shutil.copytree(TESTS / "format1" / script.__name__, "run")
     recorded, before = read_json("run/eval.json"), episodes()
-    script.evaluate(
-        "run", script.prepare(script.Args(eval="run", deterministic=True, eval_episodes=2), False)
-    )
+    script.evaluate("run", deterministic=True, eval_episodes=2)
     assert read_json("run/eval.json")["returns"] == approx(recorded["returns"], rel=0.02)
     old_curve = curves()["losses/approx_kl"]
     run_with(script, "--resume", "run", "--total-timesteps", 1024)

@@ -83,3 +83,17 @@ def test_env_kwargs_are_typed_and_remembered(script, word):
     script.train(script.parse_args(["--resume", "run", "--total-timesteps", "512"]))
     assert script.evaluate("run").translator.obs_size == 64
     assert json.loads(Path("run/config.json").read_text())["env_kwargs"] == kwargs | {"is_slippery": False}
+
+
+@each(*MLP)
+def test_odd_infos_and_rewards_in_arrays_work_and_wrong_sizes_are_named(script):
+    train(script, "Sloppy", eval_episodes=1)
+    assert [score for _, score, _ in episodes()] == [1] * 128
+    with pytest.raises(script.RunError, match="observation has 2 numbers, but its space declares 1"):
+        train(script, "Sloppy", {"obs_size": 2})
+    with pytest.raises(script.RunError, match="reward must be one number"):
+        train(script, "Sloppy", {"reward_size": 2})
+
+
+def test_a_second_env_kwargs_is_refused_rather_than_losing_the_first():
+    Command(ppo, "--env-kwargs", "a", 1, "--env-kwargs", "b", 2).is_refused("--env-kwargs once")

@@ -56,7 +56,7 @@ from torch.utils.tensorboard import SummaryWriter
 class Args:
     # The task
     env_id: str = "HalfCheetah-v5"  # a Gymnasium id, or module:Name-v0 for an env of your own
-    env_kwargs: dict[str, int | float | bool | str] = field(default_factory=dict)  # name value ...
+    env_kwargs: dict[str, int | float | bool | str] = field(default_factory=dict)  # as in: g 9.8 hard true
     total_timesteps: float = 1_000_000  # env steps of all workers, rounded down to whole batches; 1e6 works
     seed: int = 1  # the same seed repeats a CPU run exactly
 
@@ -141,7 +141,7 @@ class Agent(nn.Module):
 
     def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
         super().__init__()
-        # Detail 26: the networks share nothing, so fitting values cannot disturb the policy.
+        # Detail 26: the networks share nothing, so neither task has to give way to the other.
         # Any nn.Module can replace either. The actor's tiny gain starts every mean near 0.
         self.actor: nn.Module = make_mlp(obs_size, action_size, 0.01, args)
         self.critic: nn.Module = make_mlp(obs_size, 1, 1.0, args)
@@ -389,7 +389,7 @@ def train(args: Args, signals: Sequence[int] = ()) -> "Policy":
                 run.kl_coef = adapt_penalty(run.kl_coef, diagnostics["kl"], args.penalty_target)
                 run.record(diagnostics, signals)
 
-    return evaluate(run.folder, args) if run.is_writer else Policy(args, run.snapshot)
+    return score_run(run.folder, args) if run.is_writer else Policy(args, run.snapshot)
 
 
 # ---- Workers -------------------------------------------------------------------------------------
@@ -468,11 +468,14 @@ def make_env(args: Args, **extra_kwargs: Any) -> gym.Env:
     kwargs: dict[str, Any] = {"disable_env_checker": True} | args.env_kwargs | extra_kwargs
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        misuse = ["gymnasium.Env", *(f"unexpected keyword argument {name!r}" for name in kwargs)]
-        if isinstance(error, TypeError) and not any(phrase in str(error) for phrase in misuse):
+    except (gym.error.Error, ModuleNotFoundError, TypeError, ValueError) as error:
+        cause = str(error).split(" was raised from")[0]
+        misuse = ["gymnasium.Env", "`max_episode_steps`", *(f"keyword argument {name!r}" for name in kwargs)]
+        if isinstance(error, TypeError | ValueError) and not any(phrase in cause for phrase in misuse):
             raise  # a bug inside the env, whose author needs the traceback
-        raise RunError(f"cannot make {args.env_id}: {str(error).split(' was raised from')[0]}") from error
+        if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
+            cause += " (Name your own env as module:Name-v0. Atari games need ppo_atari.py.)"
+        raise RunError(f"cannot make {args.env_id}: {cause}") from error
     # Add your wrappers here: env = MyWrapper(env)
     return env
 
@@ -584,16 +587,40 @@ def check_step_api(env: gym.Env) -> None:
     if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
         raise RunError(reset_rule)
     env.action_space.seed(0)
-    if len(env.step(env.action_space.sample())) != 5:
+    outcome = env.step(env.action_space.sample())
+    if len(outcome) != 5:
         raise RunError("old Gym API: the env's step must return (obs, reward, terminated, truncated, info)")
+    if np.asarray(outcome[1]).size != 1 or outcome[1] is None:
+        raise RunError(f"the env's reward must be one number, not {outcome[1]!r}")
+
+
+class FlatEnv(gym.Wrapper):
+    """Gives flat observations, plain rewards and no `info`, whose odd values a vector env cannot stack."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.space, self.size = env.observation_space, gym.spaces.flatdim(env.observation_space)
+        self.observation_space = gym.spaces.flatten_space(self.space)
+
+    def flatten(self, obs: Any) -> Any:
+        flat_obs: Any = gym.spaces.flatten(self.space, obs)  # a copy, in case the env reuses one array
+        if len(flat_obs) != self.size:
+            raise RunError(f"an observation has {len(flat_obs)} numbers, but its space declares {self.size}")
+        return flat_obs
+
+    def reset(self, **options: Any) -> tuple[Any, dict]:
+        return self.flatten(self.env.reset(**options)[0]), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        obs, reward, terminated, truncated, _ = self.env.step(action)
+        return self.flatten(obs), np.asarray(reward).item(), terminated, truncated, {}
 
 
 def make_flat_env(args: Args, learner_pid: int) -> gym.Env:
     if os.getpid() != learner_pid:  # an --async-envs worker leaves it to the learner to save and stop
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # Flattening also copies, which protects final observations from an env that reuses one array.
-    return gym.wrappers.FlattenObservation(make_env(args))
+    return FlatEnv(make_env(args))
 
 
 class Envs:
@@ -699,7 +726,7 @@ def play_episodes(policy: Policy, seeds: list[int], args: Args, video: Path | No
                 if film is not None:
                     film.append_data(env.render())
                 obs, reward, terminated, truncated, _ = env.step(policy(obs, args.deterministic))
-                scores[episode] += float(reward)
+                scores[episode] += np.asarray(reward).item()
                 if terminated or truncated or is_endless(env, length):
                     cut |= not (terminated or truncated)
                     break
@@ -926,7 +953,7 @@ def load_checkpoint(folder: str | Path, together: bool = False) -> dict[str, Any
             content = path.read_bytes() or b"empty"
     content = from_first_worker(content) if together else content
     if not content:
-        raise RunError(f"{folder} is not a run folder: it has no checkpoint.pt")
+        raise RunError(f"{folder} is not a run folder, which would hold a checkpoint.pt")
     try:
         checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         version, script = int(checkpoint["format_version"]), checkpoint["script"]
@@ -1057,6 +1084,9 @@ class Run:
             self.first_step, self.kl_coef = checkpoint["global_step"], checkpoint["kl_coef"]
             if args.total_timesteps < min(self.first_step, checkpoint["args"]["total_timesteps"]):
                 raise RunError(f"--total-timesteps is less than the {self.first_step} steps already taken")
+            if args.total_timesteps > checkpoint["args"]["total_timesteps"] and args.objective != "clip":
+                # β fell with the annealed rate, and would be no restraint now that the rate rises again.
+                self.kl_coef = max(self.kl_coef, args.penalty_coef)
             optimizer.load_state_dict(checkpoint["optimizer"])
             torch.set_rng_state(checkpoint["rng"])
         # Whole batches from here on, since the saved run may have had another number of workers.
@@ -1108,7 +1138,7 @@ class Run:
         finally:
             with suppress(OSError):  # a full disk has been reported already
                 self.resources.close()
-        print(f"Saved step {self.saved_step} in {self.folder}", flush=True)
+        print(f"The run is in {self.folder}, with a checkpoint of step {self.saved_step}", flush=True)
         if error is not None and not isinstance(error, RunError):
             script = globals().get("__file__", f"{SCRIPT}.py")
             launcher = ["torchrun", "--standalone", f"--nproc-per-node={num_workers()}"]
@@ -1195,9 +1225,13 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
         return Policy(replace(to_args(checkpoint["args"]), device=device), checkpoint)
 
 
-def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
-    """Play episodes with a saved run's policy, write eval.json, and return the policy."""
-    args = args or prepare(Args(eval=str(run_dir)), training=False)
+def evaluate(run_dir: str | Path, **settings: Any) -> Policy:
+    """What --eval does, as in `evaluate("runs/mine", eval_episodes=100)`. Returns the policy."""
+    return score_run(run_dir, prepare(Args(eval=str(run_dir), **settings), training=False))
+
+
+def score_run(run_dir: str | Path, args: Args) -> Policy:
+    """Play episodes with the saved policy, write eval.json, and return the policy."""
     checkpoint = load_checkpoint(run_dir)
     policy, step = Policy(args, checkpoint), checkpoint["global_step"]
     if args.eval_episodes == 0:
@@ -1210,7 +1244,7 @@ def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
         video = Path(run_dir, "videos", f"eval-{step}.mp4")
         returns += play_episodes(policy, [seeds.pop(0)], args, video)
         print(f"Video: {video}")
-    returns += play_episodes(policy, seeds, args)
+    returns += play_episodes(policy, seeds, args) if seeds else []
     check_finite(returns, "an evaluation reward", step)
 
     mean, std = float(np.mean(returns)), float(np.std(returns))
@@ -1224,6 +1258,8 @@ def evaluate(run_dir: str | Path, args: Args | None = None) -> Policy:
 def parse_args(words: list[str]) -> Args:
     short_forms = {"--cuda": "--device=cuda", "--no-cuda": "--device=cpu", "--no_cuda": "--device=cpu"}
     words = [short_forms.get(word, word) for word in words]
+    if words.count("--env-kwargs") + words.count("--env_kwargs") > 1:  # tyro would keep only the last
+        sys.exit("error: give --env-kwargs once, followed by all the names and values")
     parsed = asdict(tyro.cli(Args, args=words, description=__doc__))
     for name, value in parsed.get("env_kwargs", {}).items():  # the text "false" would count as true
         parsed["env_kwargs"][name] = {"true": True, "false": False}.get(str(value).lower(), value)
@@ -1244,7 +1280,7 @@ def main() -> None:
         if args.eval is None:
             train(args, signals)
         elif os.environ.get("RANK", "0") == "0":
-            evaluate(args.eval, prepare(args, training=False))
+            score_run(args.eval, prepare(args, training=False))
     except (RunError, ConnectionError, MemoryError, torch.OutOfMemoryError) as error:
         sys.exit("error: " + " ".join(str(error).splitlines()))
 
