@@ -454,7 +454,7 @@ class FlatEnv(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         obs, reward, terminated, truncated, _ = self.env.step(action)
-        return self.flatten(obs), np.asarray(reward).item(), terminated, truncated, {}
+        return self.flatten(obs), float(np.asarray(reward).item()), bool(terminated), bool(truncated), {}
 
 
 class Envs:

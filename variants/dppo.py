@@ -613,7 +613,7 @@ class FlatEnv(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         obs, reward, terminated, truncated, _ = self.env.step(action)
-        return self.flatten(obs), np.asarray(reward).item(), terminated, truncated, {}
+        return self.flatten(obs), float(np.asarray(reward).item()), bool(terminated), bool(truncated), {}
 
 
 def make_flat_env(args: Args, learner_pid: int) -> gym.Env:
@@ -621,6 +621,29 @@ def make_flat_env(args: Args, learner_pid: int) -> gym.Env:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     return FlatEnv(make_env(args))
+
+
+class SerialEnvs:
+    """Steps envs in turn. Gymnasium's SyncVectorEnv would do, but takes longer than a small env itself."""
+
+    def __init__(self, envs: list[gym.Env]) -> None:
+        self.envs = envs
+
+    def reset(self, seed: list[int]) -> tuple[np.ndarray, dict]:
+        return np.array([env.reset(seed=own)[0] for env, own in zip(self.envs, seed, strict=True)]), {}
+
+    def step(self, actions: np.ndarray) -> tuple:
+        rows, final_obs = [], {}
+        for i, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, _ = env.step(actions[i])
+            if terminated or truncated:  # reset within the same step, so that no filler step is learnt from
+                final_obs[i], obs = obs, env.reset()[0]
+            rows.append((obs, reward, terminated, truncated))
+        return *map(np.array, zip(*rows, strict=True)), {"final_obs": final_obs} if final_obs else {}
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
 
 
 class Envs:
@@ -633,13 +656,12 @@ class Envs:
         check_memory(args, bytes_per_step=8 * (self.obs_size + self.action_size) + 18)
         if self.translator.has_pixels and rank() == 0:
             notify("pixels are being flattened into one vector; a CNN would suit them better")
-        vector_class = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
-        # The default mode would spend a filler step on each reset.
-        self.vector: gym.vector.VectorEnv = vector_class(
-            [partial(make_flat_env, args, os.getpid())] * args.num_envs,
-            copy=False,
-            autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
-        )
+        make = partial(make_flat_env, args, os.getpid())
+        if args.async_envs:
+            mode = gym.vector.AutoresetMode.SAME_STEP
+            self.vector: Any = gym.vector.AsyncVectorEnv([make] * args.num_envs, autoreset_mode=mode)
+        else:
+            self.vector = SerialEnvs([make() for _ in range(args.num_envs)])
         self.normalizers = {"obs": self.translator.moments, "return": RunningMoments()}
         self.finished: list[tuple[int, float, int]] = []  # step, return and length, until they are logged
 
