@@ -245,11 +245,8 @@ def reinforce_loss(agent: Agent, buffer: RolloutBuffer, args: Args) -> tuple[Ten
     policies = agent(buffer.obs)
     policy_loss = -(agent.distribution.log_prob(policies, buffer.actions) * weights).mean()
     entropy = agent.distribution.entropy(policies).mean()
-    # The loss is minimized, so subtracting entropy rewards exploring.
-    return policy_loss - args.ent_coef * entropy, {
-        "policy_loss": policy_loss.item(),
-        "entropy": entropy.item(),
-    }
+    loss = policy_loss - args.ent_coef * entropy  # it is minimized, so subtracting entropy rewards exploring
+    return loss, {"policy_loss": policy_loss.item(), "entropy": entropy.item()}
 
 
 def update(
