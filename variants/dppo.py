@@ -403,6 +403,11 @@ def join_workers() -> Iterator[None]:
             has_gpu = torch.cuda.is_available() and dist.is_nccl_available()
             if has_gpu:
                 torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            if sys.platform == "linux":
+                # gloo's threads inherit this. It stops one from taking the core from another that holds
+                # the lock that it needs, which costs a millisecond per message when no core is spare.
+                with suppress(OSError):
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo")
             stack.callback(dist.destroy_process_group)
         yield
@@ -418,7 +423,11 @@ def num_workers() -> int:
 
 def exchange(collective: Callable[..., Any], *tensors: Any) -> None:
     try:
-        collective(*tensors)
+        work = collective(*tensors, async_op=True)
+        deadline = time.perf_counter() + 0.005
+        while sys.platform == "linux" and not work.is_completed() and time.perf_counter() < deadline:
+            os.sched_yield()  # waking from sleep takes longer than a small message does
+        work.wait()
     except RuntimeError as error:
         cause = "another worker was killed, or stopped with the error in its own output"
         raise ConnectionError(f"worker {rank()} lost contact: {cause}") from error
