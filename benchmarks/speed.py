@@ -37,6 +37,7 @@ class Race(NamedTuple):
     modes: tuple[str, ...]  # our entries, as extra flags
     peers: tuple[str, ...]
     cleanrl_script: str = ""
+    shape: tuple[int, int] | None = None  # envs and steps, where not the script's defaults
 
 
 RACES = {
@@ -45,15 +46,18 @@ RACES = {
         "ppo_continuous.py", 8, 1, ("", "--compile"), ("cleanrl", "sb3", "sbx"), "ppo_continuous_action.py"
     ),
     "trpo": Race("trpo.py", 14, 1, ("", "--fisher-stride 1"), ("sb3-contrib",)),
-    "breakout": Race("ppo_atari.py", 7, 2, ("",), ("cleanrl",), "ppo_atari.py"),
-    "breakout-bf16": Race("ppo_atari.py", 7, 2, ("--bf16",), ("cleanrl",), "ppo_atari.py"),
+    "trpo-one-env": Race("trpo.py", 10, 1, ("",), ("sb3-contrib",), shape=(1, 2048)),
+    "scaling": Race("ppo.py", 100, 1, ("", "--num-envs 40", "--num-steps 1280"), ()),
+    "dppo": Race("variants/dppo.py", 10, 2, ("on two workers",), ("one worker",)),
+    "breakout": Race("ppo_atari.py", 6, 2, ("",), ("cleanrl",), "ppo_atari.py"),
+    "breakout-bf16": Race("ppo_atari.py", 6, 2, ("--bf16",), ("cleanrl",), "ppo_atari.py"),
 }
 LIBRARIES = {"sb3": "stable_baselines3", "sb3-contrib": "sb3_contrib", "sbx": "sbx"}
 
 
 @dataclass
 class Args:
-    races: tuple[str, ...] = ("cartpole", "halfcheetah", "trpo", "breakout")  # or breakout-bf16
+    races: tuple[str, ...] = tuple(name for name in RACES if "bf16" not in name)  # or breakout-bf16
     peers: tuple[str, ...] = ("cleanrl", "sb3", "sb3-contrib", "sbx")  # all but CleanRL: the bench extra
     rounds: int = 3  # times that everyone runs
     cleanrl: Path | None = None  # a CleanRL checkout; without one, CleanRL is left out
@@ -63,20 +67,38 @@ class Args:
 
 def default_settings(race: Race) -> dict[str, Any]:
     settings = asdict(runpy.run_path(str(ROOT / race.script))["Args"]())
+    if race.shape:
+        settings["num_envs"], settings["num_steps"] = race.shape
     return settings | {"total_timesteps": race.updates * settings["num_envs"] * settings["num_steps"]}
 
 
 def command_for(entry: str, race: Race, settings: dict[str, Any], args: Args) -> list[str]:
     budget = ["--total-timesteps", str(settings["total_timesteps"])]
     if entry == "cleanrl":
-        script = (args.cleanrl or Path()).resolve() / "cleanrl" / race.cleanrl_script
+        checkout = (args.cleanrl or Path()).resolve()
+        python = ["/usr/bin/env", f"PYTHONPATH={checkout}", str(args.cleanrl_python.absolute())]
         env_id = settings["env_id"].replace("HalfCheetah-v5", "HalfCheetah-v4")  # the newest that it runs
-        return [str(args.cleanrl_python.absolute()), str(script), "--env-id", env_id, "--no-cuda", *budget]
+        script_path = checkout / "cleanrl" / race.cleanrl_script
+        return [*python, str(script_path), "--env-id", env_id, "--no-cuda", *budget]
     if entry in LIBRARIES:
         runner = ROOT / "benchmarks" / "run_peer.py"
         return [sys.executable, str(runner), LIBRARIES[entry], json.dumps(settings), "runs"]
-    ours = ["--eval-episodes", "0", "--no-cuda", "--num-threads", str(race.cores), *entry.split()[1:]]
-    return [sys.executable, str(ROOT / race.script), *budget, *ours]
+    script, quiet = str(ROOT / race.script), ["--eval-episodes", "0", "--no-cuda"]
+    if "worker" in entry:
+        workers = 1 if entry == "one worker" else 2
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+        budget[1] = str(workers * settings["total_timesteps"])
+        return [sys.executable, *torchrun, f"--nproc-per-node={workers}", script, *budget, *quiet]
+    shape = ["--num-envs", str(settings["num_envs"]), "--num-steps", str(settings["num_steps"])]
+    return [
+        sys.executable,
+        script,
+        *budget,
+        *quiet,
+        *shape,
+        f"--num-threads={race.cores}",
+        *entry.split()[1:],
+    ]
 
 
 def measure(command: list[str], cores: int) -> dict[str, float]:
@@ -88,7 +110,7 @@ def measure(command: list[str], cores: int) -> dict[str, float]:
         process = subprocess.run(
             [sys.executable, "-S", "-c", LAUNCHER, *command],
             cwd=folder,
-            env=os.environ | {"OMP_NUM_THREADS": str(cores), "MKL_NUM_THREADS": str(cores)},
+            env=os.environ | {"OMP_NUM_THREADS": str(cores), "GLOO_SOCKET_IFNAME": "lo"},
             stdout=output,
             stderr=output,
             preexec_fn=lambda: os.sched_setaffinity(0, pinned),
@@ -96,7 +118,7 @@ def measure(command: list[str], cores: int) -> dict[str, float]:
         output.seek(0)
         lines = output.read().splitlines()
         if process.returncode:
-            sys.exit(f"error: {' '.join(command[:3])} failed:\n" + "\n".join(lines[-6:-1]))
+            sys.exit(f"error: {' '.join(command[:4])} failed:\n" + "\n".join(lines[-6:-1]))
         events = EventAccumulator(str(next(Path(folder).rglob("events.*")).parent)).Reload()
         ticks = events.Scalars("charts/SPS" if "charts/SPS" in events.Tags()["scalars"] else "time/fps")
     first, last = ticks[WARM_UP - 1], ticks[-1]
@@ -137,7 +159,8 @@ def env_alone(race: Race, settings: dict[str, Any], seconds: float = 2) -> float
 
 def run_race(race: Race, args: Args) -> dict[str, Any]:
     settings = default_settings(race)
-    peers = [peer for peer in race.peers if peer in args.peers and (peer != "cleanrl" or args.cleanrl)]
+    present = {"one worker", *args.peers} - (set() if args.cleanrl else {"cleanrl"})
+    peers = [peer for peer in race.peers if peer in present]
     entries = [f"{race.script} {mode}".strip() for mode in race.modes] + peers
     rounds: dict[str, list[dict[str, float]]] = {entry: [] for entry in entries}
     alone = []
@@ -158,10 +181,11 @@ def format_race(result: dict[str, Any]) -> str:
     rows.append(["---"] * len(rows[0]))
     for entry, runs in rounds.items():
         sps, startup, memory = (median(run[key] for run in runs) for key in ("sps", "startup", "memory"))
-        row = [entry, f"{sps:,.0f}", f"{startup:.0f} s", f"{memory:.0f} MB", f"{sps / alone:.0%}"]
+        share = sps / alone / (2 if "two workers" in entry else 1)
+        row = [entry, f"{sps:,.0f}", f"{startup:.0f} s", f"{memory:.0f} MB", f"{share:.0%}"]
         for peer in peers if entry not in peers else []:
             ratios = np.divide([run["sps"] for run in runs], [run["sps"] for run in rounds[peer]])
-            row.append(f"{median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})")
+            row.append(f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
         rows.append(row)
     rows.append(["the env alone", f"{alone:,.0f}"])
     return "\n".join("| " + " | ".join(row + [""] * (len(rows[0]) - len(row))) + " |" for row in rows)

@@ -56,7 +56,7 @@ def test_a_speed_ratio_is_the_median_over_paired_rounds():
         for name, speeds in {"ours": [200, 900, 400], "peer": [100, 300, 50]}.items()
     }
     result = {"env_id": "Env", "peers": ["peer"], "env_alone": [1600], "rounds": rounds}
-    assert "| ours | 400 | 3 s | 300 MB | 25% | 3.0 (2.0 to 8.0) |" in speed.format_race(result)
+    assert "| ours | 400 | 3 s | 300 MB | 25% | 3.00 (2.00 to 8.00) |" in speed.format_race(result)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark is for Linux")
