@@ -35,7 +35,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from importlib import import_module, metadata
 from itertools import count, pairwise
 from pathlib import Path
@@ -299,8 +299,7 @@ def update(
     """Learn from one batch. Returns the diagnostics, averaged over the minibatches."""
     backpropagate = compute_gradient
     if args.compile:  # ε becomes a tensor, because every new float would be compiled anew
-        backpropagate = torch.compile(compute_gradient, mode="reduce-overhead", dynamic=False)
-        clip_coef = torch.tensor(clip_coef, device=args.device)
+        backpropagate, clip_coef = compiled(compute_gradient), torch.tensor(clip_coef, device=args.device)
 
     history = []
     for minibatch in minibatches(batch, args):
@@ -695,6 +694,11 @@ def check_learning(args: Args) -> None:
             cause = str(error).strip().splitlines()[0]
             raise RunError(f"--compile needs a working C++ compiler, or Triton on a GPU: {cause}") from error
         torch._dynamo.config.trace_autograd_ops = True  # so that backward() joins the same graph
+
+
+@cache  # wrapping anew for each update would cost a fifth of a small one's time
+def compiled(function: Any) -> Any:
+    return torch.compile(function, mode="reduce-overhead", dynamic=False)  # with CUDA graphs on a GPU
 
 
 def check_ranges(args: Args) -> None:

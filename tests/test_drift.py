@@ -87,7 +87,8 @@ def test_shared_code_is_the_same(first, second, section):
         if name not in exempt and name.split(".")[0] not in exempt:
             assert_same(name, first, second, [ours[name], theirs[name]])
     if section == "Runs":
-        assert ours.keys() ^ theirs.keys() == ({"stop", "Run.write"} if second is dppo else set())
+        unshared = {dppo: {"compiled", "stop", "Run.write"}, trpo: {"compiled"}}
+        assert ours.keys() ^ theirs.keys() == unshared.get(second, set())
 
 
 @each(ppo_continuous, ppo_atari)

@@ -44,6 +44,7 @@ def test_compiling_changes_no_result_and_annealing_compiles_nothing_more(script)
     settings = {"anneal_clip": True, "total_timesteps": 256, "learning_rate": 0.003, "clip_coef": 0.02}
     train(script, run_dir="eager", **settings)
     torch._dynamo.reset()
+    script.compiled.cache_clear()
     torch._dynamo.utils.counters.clear()
     train(script, compile=True, **settings)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # the compiler's check, and the update
