@@ -434,6 +434,10 @@ def exchange(collective: Callable[..., Any], *tensors: Any) -> None:
 
 
 def average(tensor: Tensor) -> Tensor:
+    if num_workers() == 2:  # one swap, where an all-reduce would take several rounds
+        both = [torch.empty_like(tensor), torch.empty_like(tensor)]
+        exchange(dist.all_gather, both, tensor)
+        return (both[0] + both[1]) / 2
     if num_workers() > 1:
         exchange(dist.all_reduce, tensor)
     return tensor / num_workers()
