@@ -112,7 +112,7 @@ def plot(runs: list[Summary], path: Path) -> None:
         for panel in panels.values():
             panel.set(xlabel="env steps", ylabel="training return")
             panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-            panel.legend(frameon=False, fontsize=8)
+            panel.legend(loc="lower right", frameon=False, fontsize=7)
         figure.savefig(path, dpi=100)
 
 

@@ -110,9 +110,9 @@ def test_a_larger_budget_extends_a_finished_run_that_was_moved(script):
 @each(*MLP)
 def test_resuming_restores_everything_that_learning_depends_on(script):
     """With one-step episodes and no normalizer to see the extra reset, a pause must change nothing."""
-    settings = {"anneal_lr": False, "norm_obs": False} | (
-        {} if script is reinforce else {"norm_reward": True}
-    )
+    settings = {"anneal_lr": False, "norm_obs": False}
+    settings |= {} if script is reinforce else {"norm_reward": True}
+    settings |= {"penalty_target": None} if script is dppo else {}  # a larger budget restarts an adaptive β
     train(script, "Bandit", run_dir="straight", total_timesteps=256, **settings)
     train(script, "Bandit", **settings)
     script.train(script.Args(resume="run", total_timesteps=256))
