@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.13", "gymnasium>=1.4", "numpy>=2", "tensorboard>=2.22", "tyro>=1.0"]
+# dependencies = ["torch>=2.13", "gymnasium[mujoco]>=1.4", "numpy>=2", "tensorboard>=2.22", "tyro>=1.0"]
 # ///
 """REINFORCE, the plain policy gradient, for discrete and continuous actions.
 
@@ -769,9 +769,9 @@ def load_checkpoint(folder: str | Path) -> dict[str, Any]:
 def restore(checkpoint: dict[str, Any], agent: Agent, normalizers: dict[str, Any]) -> None:
     saved = {name: tuple(tensor.shape) for name, tensor in checkpoint["agent"].items()}
     needed = {name: tuple(tensor.shape) for name, tensor in agent.state_dict().items()}
-    misfits = [name for name in saved | needed if saved.get(name) != needed.get(name)]
+    misfits = [name for name in saved | needed if saved.get(name) != needed.get(name)][:3]
     if misfits:
-        shapes = "; ".join(f"{name} is {saved.get(name)}, needs {needed.get(name)}" for name in misfits[:3])
+        shapes = "; ".join(f"{n} is {saved.get(n, 'absent')}, needs {needed.get(n, 'none')}" for n in misfits)
         raise RunError(f"the saved weights' shapes do not fit this env and network: {shapes}")
     agent.load_state_dict(checkpoint["agent"])
     for name, moments in normalizers.items():

@@ -1006,9 +1006,9 @@ def load_checkpoint(folder: str | Path, together: bool = False) -> dict[str, Any
 def restore(checkpoint: dict[str, Any], agent: Agent, normalizers: dict[str, Any]) -> None:
     saved = {name: tuple(tensor.shape) for name, tensor in checkpoint["agent"].items()}
     needed = {name: tuple(tensor.shape) for name, tensor in agent.state_dict().items()}
-    misfits = [name for name in saved | needed if saved.get(name) != needed.get(name)]
+    misfits = [name for name in saved | needed if saved.get(name) != needed.get(name)][:3]
     if misfits:
-        shapes = "; ".join(f"{name} is {saved.get(name)}, needs {needed.get(name)}" for name in misfits[:3])
+        shapes = "; ".join(f"{n} is {saved.get(n, 'absent')}, needs {needed.get(n, 'none')}" for n in misfits)
         raise RunError(f"the saved weights' shapes do not fit this env and network: {shapes}")
     agent.load_state_dict(checkpoint["agent"])
     for name, moments in normalizers.items():
