@@ -305,6 +305,7 @@ def compute_gradient(agent: Agent, minibatch: Batch, clip_coef: Any, args: Args)
     loss, diagnostics = ppo_loss(agent, minibatch, clip_coef, args)
     loss.backward()
     # Detail 11: one norm over all parameters caps the gradient's length and keeps its direction.
+    # The compiler can fuse per-tensor operations, but not torch's batched `foreach` ones.
     nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=False if args.compile else None)
     return diagnostics
 
