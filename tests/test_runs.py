@@ -206,19 +206,6 @@ def test_a_run_saved_on_a_gpu_opens_on_a_cpu(script, monkeypatch):
     assert checkpoint()["global_step"] >= 256
 
 
-@each(*MLP)
-def test_a_format_1_run_still_evaluates_and_resumes(script):
-    shutil.copytree(TESTS / "format1" / script.__name__, "run")
-    recorded, before = read_json("run/eval.json"), episodes()
-    script.evaluate("run", deterministic=True, eval_episodes=2)
-    assert read_json("run/eval.json")["returns"] == approx(recorded["returns"], rel=0.02)
-    old_curve = curves()["losses/approx_kl"]
-    run_with(script, "--resume", "run", "--total-timesteps", 1024)
-    assert checkpoint()["global_step"] >= 1024
-    assert episodes()[: len(before)] == before and len(episodes()) > len(before) > 0
-    assert curves()["losses/approx_kl"][: len(old_curve)] == old_curve
-
-
 @each(*VECTORIZED)
 def test_async_envs_give_the_same_run(script):
     train(script, run_dir="serial", total_timesteps=448)

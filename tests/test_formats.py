@@ -1,0 +1,45 @@
+"""Run folders of every released format open whole.
+
+Each release's own scripts wrote its fixtures. Atari's checkpoint takes 20 MB, so that run began, by
+--init-from, with all but two units of each layer at zero: they stay there, and the archive is small.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from pytest import approx
+
+from helpers import ALL, TESTS, checkpoint, curves, each, episodes, flat, saved_weights
+
+every_format = pytest.mark.parametrize("version", [1])
+
+
+def unpack(script, version):
+    fixture = TESTS / f"format{version}" / script.__name__
+    if fixture.is_dir():
+        shutil.copytree(fixture, "run")
+    else:
+        shutil.unpack_archive(f"{fixture}.tar.xz", filter="data")
+        Path(script.__name__).rename("run")
+    assert checkpoint()["format_version"] == version
+
+
+@each(*ALL)
+@every_format
+def test_a_released_run_loads_evaluates_and_resumes(script, version):
+    unpack(script, version)
+    recorded, before, old_curve = json.loads(Path("run/eval.json").read_text()), episodes(), curves()
+    assert torch.equal(flat(script.load_policy("run").agent.state_dict().values()), saved_weights())
+    script.evaluate("run", deterministic=True, eval_episodes=2)
+    assert json.loads(Path("run/eval.json").read_text())["returns"] == approx(recorded["returns"], rel=0.02)
+
+    budget = 2 * checkpoint()["global_step"]
+    script.train(script.Args(init_from="run", run_dir="new", total_timesteps=budget // 2, eval_episodes=0))
+    script.train(script.Args(resume="run", total_timesteps=budget, eval_episodes=0))
+    assert checkpoint()["global_step"] >= budget and checkpoint("new")["global_step"] > 0
+    assert episodes()[: len(before)] == before and len(episodes()) > len(before) > 0
+    kls = old_curve["losses/approx_kl"]
+    assert curves()["losses/approx_kl"][: len(kls)] == kls
