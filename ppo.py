@@ -567,8 +567,8 @@ class Envs:
         self.steps, size = steps, self.args.num_envs
         self.scores, self.lengths, self.discounted = np.zeros(size), np.zeros(size, int), np.zeros(size)
         # Hashed, since seed + i would give runs 1 and 2 most of their env streams in common.
-        seeds = np.random.SeedSequence([self.args.seed, steps]).generate_state(size).tolist()
-        self.obs = self.observe(self.vector.reset(seed=seeds)[0])
+        seeds = np.random.SeedSequence([self.args.seed, steps]).generate_state(size) % 2**31
+        self.obs = self.observe(self.vector.reset(seed=seeds.tolist())[0])
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Returns next_obs, rewards, terminated and truncated. Act on `self.obs`, which follows resets."""

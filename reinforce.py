@@ -472,7 +472,7 @@ class Envs:
     def start(self, steps: int) -> None:
         """Seed the env, with `steps` already taken."""
         self.steps = steps
-        self.env.reset(seed=int(np.random.SeedSequence([self.args.seed, steps]).generate_state(1)[0]))
+        self.env.reset(seed=int(np.random.SeedSequence([self.args.seed, steps]).generate_state(1)[0]) % 2**31)
 
     def reset(self) -> np.ndarray:
         self.score, self.length = 0.0, 0
