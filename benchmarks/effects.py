@@ -73,7 +73,8 @@ def table(effects: list[Effect], baseline: str) -> str:
         spread = f"{report.number(effect.low)} to {report.number(effect.high)}"
         verdict = [report.number(effect.change), spread, "yes" if effect.is_clear else "no"]
         seeds = "; ".join(map(report.number, effect.averages))
-        rows.append([effect.env, effect.label, *([""] * 3 if effect.label == baseline else verdict), seeds])
+        names = map(report.literal, (effect.env, effect.label))
+        rows.append([*names, *([""] * 3 if effect.label == baseline else verdict), seeds])
     return report.markdown(rows)
 
 
@@ -106,8 +107,8 @@ def main() -> None:
             plot(effects, args.baseline, args.plot)
     except ImportError:
         sys.exit("error: --plot needs matplotlib: pip install matplotlib")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        sys.exit(f"error: {args.path}: {error}")
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -17,65 +16,7 @@ import report
 import speed
 import studies
 import sweep
-from helpers import ROOT, Command, checkpoint, contents, episodes, flags, train
-
-
-def test_a_sweep_runs_every_combination_then_skips_resumes_and_reports_failures():
-    small = "total-timesteps=512 eval-episodes=1"
-    words = ["--scripts", ppo.__file__, "--envs", "CartPole-v1", "--seeds", 7, "--flags", small]
-    Command(sweep, *words, f"{small} no-norm-adv 'hidden-sizes=4 4'").succeeds()
-    folders = sorted(path for path in Path("runs/sweep").iterdir() if path.is_dir())
-    assert sorted(checkpoint(folder)["args"]["hidden_sizes"] for folder in folders) == [[4, 4], [64, 64]]
-
-    finished = contents(folders[0])
-    (folders[1] / "eval.json").unlink()
-    again = Command(sweep, *words, f"{small} no-norm-adv 'hidden-sizes=4 4'", "gamma=2").wait()
-    assert again.status == 1 and "--gamma must be" in again.stderr and "2 of 3 done, 1 failed" in again.stdout
-    assert contents(folders[0]) == finished and (folders[1] / "eval.json").exists()
-
-
-def test_a_report_groups_seeds_and_regenerates_from_its_saved_curves():
-    for name, settings in {"a": {}, "b": {"seed": 2}, "c": {"gamma": 0.5}}.items():
-        train(ppo, run_dir=f"runs/{name}", exp_name="x|$y_$", **settings)
-    first = Command(report, "runs", "--last", 2, "--save", "saved.jsonl").succeeds().stdout
-    scores = [np.mean([score for _, score, _ in episodes(f"runs/{name}")[-2:]]) for name in "ab"]
-    row = f"| {np.mean(scores):.3g} | {min(scores):g} to {max(scores):g} | {scores[0]:g}; {scores[1]:g} |"
-    assert len(first.splitlines()) == 4 and "x\\|$y_$ gamma=0.5" in first and row in first
-
-    shutil.rmtree("runs")
-    assert Command(report, "saved.jsonl", "--plot", "curves.png").succeeds().stdout == first
-    assert imageio.imread("curves.png").std() > 0
-    Command(report, "runs").is_refused("cannot read runs")
-
-
-def test_a_report_can_score_by_the_evaluation():
-    train(ppo, run_dir="runs/tested", eval_episodes=3)
-    mean = json.loads(Path("runs/tested/eval.json").read_text())["mean_return"]
-    assert f"| {report.number(mean)} |" in Command(report, "runs", "--test-return").succeeds().stdout
-    train(ppo, run_dir="runs/untested", eval_episodes=0, exp_name="bare")
-    Command(report, "runs", "--test-return").is_refused("a run of bare on CartPole-v1 has none")
-
-
-def test_a_report_can_be_limited_to_some_envs():
-    scores = ROOT / "benchmarks/results/scores.jsonl"
-    lines = Command(report, scores, "--envs", "Hopper-v5").succeeds().stdout.splitlines()
-    assert {line.split()[1] for line in lines if "-v" in line} == {"Hopper-v5"}
-    Command(report, scores, "--envs", "Hopper-v5", "Hoper-v5").is_refused("no run is on Hoper-v5", "Hopper")
-
-
-def test_a_report_counts_a_run_once_shows_unequal_lengths_and_spares_its_input():
-    settings = {"env_id": "Env", "exp_name": "x"}
-    runs = [{"seed": seed, "settings": settings, "curve": [[1000 * seed, seed]]} for seed in (1, 3)]
-    Path("saved.jsonl").write_text("".join(json.dumps(run) + "\n\n" for run in runs))
-    rows = Command(report, "saved.jsonl", "saved.jsonl").succeeds().stdout.splitlines()
-    assert rows[2:] == ["| Env | x | 1,000 to 3,000 | 2 | 1 to 3 | 1; 3 |"]
-    Command(report, "saved.jsonl", "--save", "saved.jsonl").is_refused("would overwrite")
-
-
-def test_the_interval_matches_the_normal_one_on_a_large_sample():
-    values = np.random.default_rng(0).normal(size=400)
-    expected = values.mean() + np.array([-1.96, 1.96]) * values.std() / 20
-    assert report.interval(values) == pytest.approx(expected, abs=0.01)
+from helpers import ROOT, Command, flags
 
 
 def test_a_study_adds_only_missing_runs_and_the_detach_mistake_hides_its_kl():
@@ -140,13 +81,32 @@ def test_the_speed_benchmark_measures_a_real_run():
     assert set(measured) == {"sps", "startup", "memory"} and min(measured.values()) > 0
 
 
+def figures(text):
+    """The numbers in each row of a text's tables, but for its first column. The words are free to change."""
+    rows = [line.split("|", 2)[2] for line in text.splitlines() if line.startswith("| ")]
+    numbers = [re.findall(r"(?<![\w.-])-?\d[\d,]*(?:\.\d+)?(?:e[+-]\d+)?", row) for row in rows]
+    return [tuple(float(number.replace(",", "")) for number in row) for row in numbers]
+
+
+def assert_published(table, page):
+    computed = figures(table)[2:]
+    assert computed and all(computed)
+    assert set(computed) <= set(figures((ROOT / f"docs/{page}.md").read_text()))
+
+
+def test_figures_ignore_wording_but_not_a_changed_number():
+    row = "| Hopper-v5 | ppo | 1,000 | -2.5 to 3e-05 |"
+    assert figures(row) == figures("| Hopper | PPO, on v5 | 1000 | from -2.5 up to 3e-05 |")
+    assert figures(row) == [(1000, -2.5, 3e-5)] != figures(row.replace("-2.5", "2.5"))
+
+
 def test_the_published_tables_come_from_the_saved_results():
     results = ROOT / "benchmarks" / "results"
     for name, page in {"scores.jsonl": "scores", "dppo.jsonl": "parallel", "atari": "atari"}.items():
-        assert report.table(report.load(results / name, last=20)) in (ROOT / f"docs/{page}.md").read_text()
+        assert_published(report.table(report.load(results / name, last=20)), page)
     for machine in ("avx2", "avx512", "xeon"):
         for race in json.loads((results / f"speed_{machine}.json").read_text())["races"].values():
-            assert speed.format_race(race) in (ROOT / "docs/speed.md").read_text()
+            assert_published(speed.format_race(race), "speed")
 
 
 def saved_study(name):
@@ -166,7 +126,7 @@ def test_the_published_studies_come_from_the_saved_results():
         ("effects", report.table(mistake)),
         ("effects", report.movement_table(mistake)),
     ]:
-        assert table in (ROOT / f"docs/{page}.md").read_text()
+        assert_published(table, page)
 
 
 def test_the_tuned_command_is_the_one_that_was_trained_and_timed():

@@ -1,0 +1,90 @@
+"""What a run's folder says about it: its settings, how far it got, and whether its evaluation holds."""
+
+import json
+import os
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from onefile_rl import scripts
+from onefile_rl.console import CommandError
+from onefile_rl.logs import read_log
+
+# An evaluation with other values of these was made on another task.
+ENV_SETTINGS = ("env_id", "env_kwargs", "wrappers", "max_episode_frames")
+
+
+def read_json(path: Path, *keys: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CommandError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    if missing := [key for key in keys if not isinstance(content, dict) or key not in content]:
+        raise CommandError(f"cannot read {path}: it has no {missing[0]}")
+    return content
+
+
+def read_checkpoint(folder: Path) -> dict[str, Any]:
+    path = folder / "checkpoint.pt"
+    if not path.is_file():
+        raise CommandError(f"{folder} is not a run folder, which would hold a checkpoint.pt")
+    import torch  # slow to import, and a report of saved curves does without it
+
+    try:
+        with path.open("rb") as file:  # opened once, since a live run replaces it
+            if zipfile.ZipFile(file).testzip():  # torch does not check the CRCs
+                raise zipfile.BadZipFile
+            file.seek(0)
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        return {name: checkpoint[name] for name in ("script", "args", "global_step")}
+    except Exception as error:  # damaged files raise errors of every type
+        raise CommandError(f"{path} is truncated, damaged or not a checkpoint of this project") from error
+
+
+def read_evaluation(folder: Path, settings: dict[str, Any], step: int | None) -> dict[str, Any]:
+    """eval.json, if it is of the policy at `step` on the run's own env. None accepts any step."""
+    path = folder / "eval.json"
+    result = read_json(path, "mean_return")
+    if step is not None and result.get("global_step", step) != step:
+        raise CommandError(
+            f"{path} is stale: it is of step {result['global_step']}, and the run is at {step}"
+        )
+    for name in ENV_SETTINGS:
+        own, used = settings.get(name), result.get("settings", settings).get(name)
+        if (own or used) and own != used:
+            raise CommandError(f"{path} was measured with {name} {used}, and the run has {own}")
+    return result
+
+
+def is_trained(folder: Path, checkpoint: dict[str, Any]) -> bool:
+    """Whether the run has used its budget, or has reached its --stop-at-return."""
+    settings, step = checkpoint["args"], checkpoint["global_step"]
+    # A budget is rounded down to whole batches, except by REINFORCE, whose batches are whole episodes.
+    batch = settings["num_envs"] * settings["num_steps"] if "num_envs" in settings else 1
+    if step + batch > settings["total_timesteps"]:
+        return True
+    if settings.get("stop_at_return") is None or not (folder / "evaluations.csv").exists():
+        return False
+    steps, returns = read_log(folder / "evaluations.csv", "mean_return")
+    return bool((returns[steps == step] >= settings["stop_at_return"]).any())
+
+
+def copied_script(folder: Path) -> str | None:
+    """The name of the user's script that a sweep ran here. Only the folder's name records it."""
+    named = re.fullmatch(r"(.+?)__.*__\d+__[0-9a-f]{6}", folder.resolve().name)
+    return named[1] if named and named[1] not in scripts.KNOWN else None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A failure leaves the old file whole."""
+    draft = path.parent / f"{path.name}.{os.getpid()}.tmp"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
