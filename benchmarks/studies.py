@@ -7,7 +7,6 @@ python benchmarks/studies.py scores --results my-results
 """
 
 import json
-import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -33,7 +32,7 @@ class Args:
     ]
     results: Path = ROOT / "benchmarks" / "results"  # holds a file of curves for each study
     output: Path = Path("runs/studies")  # gets the run folders
-    jobs: int = field(default_factory=lambda: os.cpu_count() or 1)  # runs at a time
+    jobs: int = field(default_factory=sweep.usable_cores)  # runs at a time
 
 
 @dataclass
@@ -148,7 +147,9 @@ def summarize(folder: Path) -> report.Summary:
         if f"losses/{name}" in events.Tags()["scalars"]:
             values = [event.value for event in events.Scalars(f"losses/{name}")]
             logs[name] = {"median": float(f"{np.median(values):.3g}"), "max": float(f"{max(values):.3g}")}
-    return (report.summarize(folder, last=100) or {}) | {"logs": logs}
+    summary = report.summarize(folder, last=100) or {}
+    summary.get("settings", {}).pop("script", None)  # a study's run is known by its name
+    return summary | {"logs": logs}
 
 
 def complete(experiments: list[Experiment], saved: Path, args: Args) -> list[sweep.Job]:
@@ -184,7 +185,7 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit("stopped; the same command continues")
     if failed:
-        sys.exit("\n".join(f"failed: {job.log}" for job in failed))
+        sys.exit(1)  # each has had its line
 
 
 if __name__ == "__main__":
