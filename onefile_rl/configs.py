@@ -1,0 +1,28 @@
+"""Writing settings as a TOML file that a script's --config reads."""
+
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from onefile_rl.console import notify
+from onefile_rl.runs import write_atomically
+
+
+def holds_none(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value is None or any(map(holds_none, parts))
+
+
+def write_config(path: Path, settings: dict[str, Any], title: str) -> None:
+    document = tomlkit.document().add(tomlkit.comment(title))
+    for name, value in settings.items():
+        if value is not None and holds_none(value):  # the scripts read "None" only as a whole setting
+            warning = (
+                f"TOML cannot hold the None in {name}, so give --{name.replace('_', '-')} beside this file"
+            )
+            document.add(tomlkit.comment(warning))
+            notify(f"{path}: {warning}")
+        else:
+            document[name] = "None" if value is None else value
+    write_atomically(path, tomlkit.dumps(document).encode())

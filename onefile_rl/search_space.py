@@ -1,0 +1,59 @@
+"""The settings that a study varies: `gamma=0.9,0.99`, `update-epochs=2..10`, `ent-coef=1e-4..0.1:log`."""
+
+import re
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from optuna import Trial
+
+from onefile_rl import scripts
+from onefile_rl.console import CommandError
+from onefile_rl.flags import choices, field_name, named_in, setting_words
+
+RANGE = re.compile(r"([-+.\deE]+?)\s*\.\.\s*([-+.\deE]+)(:log)?")
+# By flag, either {"choices"} or {"low", "high", "log"}. Plain data, so that a study can store it.
+Space = dict[str, dict[str, Any]]
+
+
+def read_space(axes: Sequence[str], script: ModuleType, fixed_words: Sequence[str]) -> Space:
+    """The given axes, or else the script's own without the settings that are fixed."""
+    fixed, known = named_in(fixed_words), vars(script.Args())
+    if not axes:
+        defaults = {axis: field_name(axis) for axis in scripts.KNOWN.get(script.SCRIPT, ())}
+        axes = [axis for axis, name in defaults.items() if name in known and name not in fixed]
+    space: Space = {}
+    for name, values in map(choices, axes):
+        if field_name(name) in fixed or name in space:
+            raise CommandError(f"{name} is set twice among --space, the words after -- and tune itself")
+        if field_name(name) not in known:
+            raise CommandError(f"--space {name}: the script has no such setting")
+        space[name] = read_axis(name, values, script)
+    if not space:
+        raise CommandError("there is nothing to search: name the settings to vary with --space")
+    return space
+
+
+def read_axis(name: str, values: list[str], script: ModuleType) -> dict[str, Any]:
+    span = RANGE.fullmatch(",".join(values))
+    # The script's own parser checks each value, and knows whether a number must be whole.
+    parsed = [
+        scripts.read_settings(script, setting_words(f"{name}={value}"))[field_name(name)]
+        for value in (span.group(1, 2) if span else values)
+    ]
+    if not span:
+        return {"choices": values}
+    (low, high), log = parsed, bool(span[3])
+    if not (isinstance(low, int | float) and low < high and (low > 0 or not log)):
+        raise CommandError(f"--space {name}: a range goes from low to high, and with :log from above 0")
+    return {"low": low, "high": high, "log": log}
+
+
+def suggest(trial: Trial, space: Space) -> list[str]:
+    """The trial's settings, as words for the script."""
+    words = []
+    for name, axis in space.items():
+        in_range = trial.suggest_int if isinstance(axis.get("low"), int) else trial.suggest_float
+        value = trial.suggest_categorical(name, **axis) if "choices" in axis else in_range(name, **axis)
+        words += setting_words(f"{name}={value}")
+    return words
