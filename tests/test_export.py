@@ -1,0 +1,184 @@
+"""An exported file gives the policy's own actions for raw observations, or it is not written."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium import spaces
+
+import dppo
+import ppo
+import ppo_atari
+import ppo_continuous
+import reinforce
+import trpo
+from envs import TARGETS, Bandit
+from helpers import TESTS, checkpoint, contents, train
+from onefile_rl import export, graphs
+
+NESTED = spaces.Dict(
+    [
+        ("z far", spaces.Box(1e6, 1e6 + 1, (2,), np.float64)),
+        ("pair", spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiBinary([2, 2])])),
+        ("dials", spaces.MultiDiscrete([[2, 3]], start=[[5, -1]])),
+        ("grid", spaces.Box(0, 255, (2, 3), np.uint8)),
+    ]
+)
+
+
+class Shows(Bandit):
+    def __init__(self, kind="offset", one_of=False):
+        super().__init__()
+        self.observation_space = spaces.OneOf([spaces.Discrete(2)] * 2) if one_of else NESTED
+        self.observation_space.seed(1)
+        self.action_space = TARGETS[kind][0]
+
+    def observe(self):
+        return self.observation_space.sample()
+
+
+gym.register("Shows-v0", Shows)
+
+
+@pytest.fixture(autouse=True)
+def own_signals(monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+
+def train_lively(script, **settings):
+    """With weights large enough that actions vary with the observation, and reach their bounds."""
+    train(script, **settings)
+    saved = checkpoint()
+    for name, weights in saved["agent"].items():
+        weights *= 150 if name in ("actor.4.weight", "actor.weight") else 1
+    torch.save(saved, "run/checkpoint.pt")
+    return script.load_policy("run")
+
+
+def run_onnx(inputs, path="run/policy.onnx"):
+    return onnxruntime.InferenceSession(path).run(None, inputs)
+
+
+def nested_batch():
+    NESTED.seed(2)
+    singles = [NESTED.sample() for _ in range(50)]
+    rows = [(obs["z far"], *obs["pair"], obs["dials"], obs["grid"]) for obs in singles]
+    names = ["obs.z far", "obs.pair.0", "obs.pair.1", "obs.dials", "obs.grid"]
+    return singles, dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+def assert_same_actions(actions, policy, observations):
+    expected = np.array([policy(obs, deterministic=True) for obs in observations])
+    assert len(np.unique(expected, axis=0)) > 1
+    np.testing.assert_allclose(actions, expected, rtol=1e-5, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("script, kind", [(ppo, "multi_discrete_grid"), (trpo, "far_bounds")])
+def test_onnx_takes_each_part_of_a_nested_observation(script, kind, capsys):
+    policy = train_lively(script, env_id="Shows-v0", env_kwargs={"kind": kind}, norm_obs=True)
+    export.main(["run"])
+    singles, inputs = nested_batch()
+    assert_same_actions(run_onnx(inputs)[0], policy, singles)
+    assert "obs.grid: uint8 [batch, 2, 3]" in capsys.readouterr().out
+    assert str(TESTS.parent).encode() not in Path("run/policy.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_the_graph_maps_onto_every_action_space(kind):
+    own = (ppo_continuous, dppo) if isinstance(TARGETS[kind][0], spaces.Box) else (ppo,)
+    singles, inputs = nested_batch()
+    for script in (*own, reinforce):
+        policy = train_lively(script, env_id="Shows-v0", env_kwargs={"kind": kind}, norm_obs=True)
+        actions = graphs.graph_of(policy).module(*map(torch.from_numpy, inputs.values()))
+        assert_same_actions(actions.detach().numpy(), policy, singles)
+        shutil.rmtree("run")
+
+
+def test_atari_takes_frames_as_bytes(capsys):
+    policy = train_lively(ppo_atari, num_steps=2, total_timesteps=4, bf16=True)
+    export.main(["run"])
+    assert "checked in float32" in capsys.readouterr().err
+    policy.agent.bf16 = False
+    frames = graphs.draw_frames()["obs"][:40].flip(1, 2).numpy()
+    assert_same_actions(run_onnx({"obs": frames})[0], policy, frames)
+
+
+def test_a_format_1_run_becomes_a_torch_program():
+    shutil.copytree(TESTS / "format1/ppo_continuous", "run")
+    export.main(["run", "--format", "pt2"])
+    policy = ppo_continuous.load_policy("run")
+    observations = torch.randn(5, policy.translator.obs_size)
+    actions = torch.export.load("run/policy.pt2").module()(observations)
+    assert_same_actions(actions.numpy(), policy, observations.numpy())
+
+
+def write_copy(old, new):
+    source = Path(ppo.__file__).read_text()
+    assert source.count(old) == 1
+    Path("my ppo.py").write_text(source.replace(old, new))
+
+
+WITH_MEMORY = """
+    def _graph(self):
+        class Step(nn.Module):
+            def forward(self, obs, state):
+                return obs.argmax(1), state + obs
+
+        def reference(inputs):
+            obs, state = (part.numpy() for part in inputs.values())
+            return {"actions": obs.argmax(1), "next_state": state + obs}
+
+        return Step(), {"obs": torch.randn(3, 4), "state": torch.randn(3, 4)}, reference
+
+    def get_extra_state("""
+
+
+def test_a_copy_may_bring_a_graph_with_more_inputs_and_outputs():
+    train(ppo)
+    write_copy("    def get_extra_state(", WITH_MEMORY)
+    export.main(["run", "--script", "my ppo.py", "--output", "out/a b.onnx"])
+    ones = np.ones((1, 4), np.float32)
+    actions, state = run_onnx({"state": ones, "obs": np.float32([[0, 0, 5, 0]])}, "out/a b.onnx")
+    assert (actions.tolist(), state.tolist()) == ([2], [[1, 1, 6, 1]])
+
+
+@pytest.mark.parametrize(
+    "old, new, cause",
+    [
+        ("flat_obs.clip(-10, 10)", "-flat_obs", "differ from the policy's by 1, .* nothing was written"),
+        ("self.actor(obs) + noise", "self.actor(obs) + int(obs.sum() > 0)", "torch cannot export"),
+    ],
+)
+def test_a_copy_that_the_graph_cannot_follow_leaves_the_old_file(old, new, cause):
+    train_lively(ppo, norm_obs=True)
+    write_copy(old, new)
+    Path("run/policy.pt2").write_text("an earlier export")
+    before = contents()
+    with pytest.raises(SystemExit, match=f"^error: .*{cause}[^\n]*$"):
+        export.main(["run", "--script", "my ppo.py", "--format", "pt2"])
+    assert contents() == before
+
+
+def test_bad_input_gets_one_line():
+    train(ppo, env_id="Shows-v0", env_kwargs={"one_of": True})
+    swept = shutil.copytree("run", "mine__Env____1__abcdef/best")
+    for name, change in {"named": {"script": "../mine"}, "added": {"args": {"beta": 1}}}.items():
+        torch.save(checkpoint() | change, Path(shutil.copytree("run", name), "checkpoint.pt"))
+    Path(shutil.copytree("run", "cut"), "checkpoint.pt").write_text("cut short")
+    for words, cause in [
+        (["absent"], "not a run folder"),
+        (["cut"], "damaged"),
+        (["run"], "cannot export OneOf"),
+        (["run", "--output", "run/checkpoint.pt"], "must end in .onnx"),
+        (["run", "--script", "trpo"], "written by ppo.py"),
+        (["named"], "trained by ../mine.py: give that file with --script"),
+        ([swept], "trained by mine.py"),
+        (["added"], "has the setting beta"),
+    ]:
+        with pytest.raises(SystemExit, match=f"^error: .*{cause}"):
+            export.main(words)
