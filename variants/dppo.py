@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.13", "gymnasium[mujoco]>=1.4", "numpy>=2", "tensorboard>=2.22", "tyro>=1.0"]
+# dependencies = ["torch>=2.10", "gymnasium[mujoco]>=1.3", "numpy>=2", "tensorboard>=2.20", "tyro>=1.0"]
 # ///
 """Distributed PPO (DPPO), for continuous actions. Read it as a diff against ppo_continuous.py.
 
@@ -17,36 +17,54 @@ https://arxiv.org/abs/1707.06347. "Detail N" marks a choice that comes from open
     torchrun --standalone --nproc-per-node 4 variants/dppo.py --resume runs/cheetah --total-timesteps 2e6
 """
 
+import ast
+import csv
+import hashlib
+import inspect
 import io
 import json
 import math
+import multiprocessing
 import os
 import random
 import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
-import warnings
-from collections import deque
+import tomllib
+import traceback
+import zipfile
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from copy import copy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from datetime import timedelta
+from difflib import get_close_matches
+from enum import Enum
 from functools import partial
 from importlib import import_module, metadata
-from itertools import count, pairwise
+from itertools import chain, count, pairwise
+from multiprocessing.connection import Connection
+from operator import attrgetter, itemgetter, methodcaller
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, Self
+from pkgutil import resolve_name
+from statistics import fmean
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, NoReturn, Self, Union, get_args, get_origin, get_type_hints
 
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.distributed as dist
 import tyro
+from gymnasium.envs.registration import EnvSpec
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
@@ -56,8 +74,9 @@ from torch.utils.tensorboard import SummaryWriter
 @dataclass(kw_only=True)
 class Args:
     # The task
-    env_id: str = "HalfCheetah-v5"  # a Gymnasium id, or module:Name-v0 for an env of your own
-    env_kwargs: dict[str, int | float | bool | str] = field(default_factory=dict)  # as in: g 9.8 hard true
+    env_id: str = "HalfCheetah-v5"  # a Gymnasium id, or module:Name-v0 or module:callable for your own env
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # as in: g 9.8 hard true goal "[1, 2]"
+    wrappers: tuple[str, ...] = ()  # applied in order, as in: "gymnasium.wrappers:FrameStackObservation(4)"
     total_timesteps: float = 1_000_000  # env steps of all workers, rounded down to whole batches; 1e6 works
     seed: int = 1  # the same seed repeats a CPU run exactly
 
@@ -71,6 +90,7 @@ class Args:
 
     # The networks
     hidden_sizes: tuple[int, ...] = (64, 64)  # widths of the hidden layers (detail 13)
+    activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
     ortho_init: bool = True  # start from orthogonal weights (detail 2)
     init_log_std: float = 0.0  # log of the first policy's standard deviation (detail 24)
 
@@ -100,12 +120,17 @@ class Args:
     # The run
     exp_name: str = "dppo"  # a label, used in the default folder name
     run_dir: str | None = None  # folder to write; None is runs/{env}__{exp}__{seed}__{time}
+    config: str | None = None  # read settings from TOML or a run's config.json; flags override them
     resume: str | None = None  # continue the run in this folder
     init_from: str | None = None  # start a new run from this folder's weights, normalizers and settings
     eval: str | None = None  # only evaluate the run in this folder
     eval_episodes: int = 10  # episodes in an evaluation; 0 skips the one after training
+    eval_every: float = 0  # also evaluate every this many steps, and keep the best policy in best/
+    stop_at_return: float | None = None  # stop once such an evaluation's mean return reaches this
     deterministic: bool = False  # evaluate the likeliest action instead of a sample
     capture_video: bool = False  # film the first episode of the evaluation
+    log_info: tuple[str, ...] = ()  # chart these values from each episode's last info, as info/KEY
+    quiet: bool = False  # print only notes and errors
     checkpoint_every: float = 60.0  # seconds between checkpoints
     device: str = "cpu"  # a torch device; --cuda and --no-cuda are short for cuda and cpu
     num_threads: int = 1  # torch's CPU threads
@@ -113,11 +138,9 @@ class Args:
     track: bool = False  # mirror the logs to Weights & Biases
     wandb_project_name: str = "onefile-rl"  # the project for --track
     wandb_entity: str | None = None  # the team or user for --track
+    wandb_group: str | None = None  # the group for --track
 
-    def __new__(cls, **given: Any) -> Self:
-        args = super().__new__(cls)
-        vars(args)["given"] = set(given)  # a saved run supplies only the settings that were not given
-        return args
+    __slots__ = ("__dict__", "_given")
 
 
 # ---- Model ---------------------------------------------------------------------------------------
@@ -132,9 +155,10 @@ def make_mlp(inputs: int, outputs: int, head_gain: float, args: Args) -> nn.Sequ
         return layer
 
     sizes = [inputs, *args.hidden_sizes]
+    activation = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}[args.activation]
     layers: list[nn.Module] = []
     for fan_in, fan_out in pairwise(sizes):  # Detail 13: two tanh layers of 64 suit small tasks
-        layers += [linear(fan_in, fan_out, math.sqrt(2)), nn.Tanh()]
+        layers += [linear(fan_in, fan_out, math.sqrt(2)), activation()]
     return nn.Sequential(*layers, linear(sizes[-1], outputs, head_gain))
 
 
@@ -204,22 +228,24 @@ def as_rows(array: np.ndarray | Tensor, device: str) -> Tensor:
     return torch.as_tensor(array, device=device).flatten(0, 1)
 
 
-@torch.inference_mode()
 def collect_rollout(agent: Agent, envs: "Envs", buffer: RolloutBuffer, device: str) -> None:
     # Detail 1: N envs take T steps each, and unfinished episodes carry on in the next rollout.
     shape = buffer.rewards.shape
-    for t, noise in enumerate(agent.draw_noise(*shape).to(device)):
-        buffer.obs[t] = envs.obs
-        buffer.actions[t] = actions = agent.act(torch.from_numpy(envs.obs).to(device), noise).cpu().numpy()
+    for t, noise in enumerate(agent.draw_noise(*shape).detach().to(device)):
+        with torch.inference_mode():
+            actions = agent.act(torch.from_numpy(envs.obs).to(device), noise).cpu().numpy()
+        # Details 28 to 31: with --norm-obs and --norm-reward, `envs` rescales and clips what it gives.
+        buffer.obs[t], buffer.actions[t] = envs.obs, actions
         buffer.next_obs[t], buffer.rewards[t], buffer.terminated[t], buffer.truncated[t] = envs.step(actions)
 
     # These are still the weights that acted, so one pass gives what a pass at each step would.
-    log_probs, _, values, means = agent(as_rows(buffer.obs, device), as_rows(buffer.actions, device))
-    buffer.log_probs[:] = log_probs.view(shape).cpu().numpy()
-    buffer.means[:] = means.view(*shape, -1).cpu().numpy()
-    buffer.log_stds[:] = agent.log_std.detach().cpu().numpy()
-    buffer.values[:] = values.view(shape).cpu().numpy()
-    buffer.next_values[:] = agent.value(as_rows(buffer.next_obs, device)).view(shape).cpu().numpy()
+    with torch.inference_mode():
+        log_probs, _, values, means = agent(as_rows(buffer.obs, device), as_rows(buffer.actions, device))
+        buffer.log_probs[:] = log_probs.view(shape).cpu().numpy()
+        buffer.means[:] = means.view(*shape, -1).cpu().numpy()
+        buffer.log_stds[:] = agent.log_std.detach().cpu().numpy()
+        buffer.values[:] = values.view(shape).cpu().numpy()
+        buffer.next_values[:] = agent.value(as_rows(buffer.next_obs, device)).view(shape).cpu().numpy()
 
 
 # ---- Learning ------------------------------------------------------------------------------------
@@ -257,16 +283,6 @@ def make_batch(buffer: RolloutBuffer, args: Args) -> Batch:
     returns = advantages + buffer.values  # an advantage is a return minus the value, so add it back
     columns = (buffer.obs, buffer.actions, buffer.log_probs, buffer.values, advantages, returns)
     return Batch(*(as_rows(column, args.device) for column in (*columns, buffer.means, buffer.log_stds)))
-
-
-@torch.no_grad()
-def remake_batch(agent: Agent, buffer: RolloutBuffer, args: Args) -> Batch:
-    """For --recompute-advantages: the same transitions and stored log-probs, judged by today's critic."""
-    buffer, shape = copy(buffer), buffer.rewards.shape
-    # New arrays, since the first batch shares the old ones.
-    buffer.values = agent.value(as_rows(buffer.obs, args.device)).view(shape).cpu().numpy()
-    buffer.next_values = agent.value(as_rows(buffer.next_obs, args.device)).view(shape).cpu().numpy()
-    return make_batch(buffer, args)
 
 
 def ppo_loss(
@@ -385,17 +401,18 @@ def explained_variance(values: Tensor, returns: Tensor) -> dict[str, float]:
 # ---- Training ------------------------------------------------------------------------------------
 
 
-def train(args: Args, signals: Sequence[int] = ()) -> "Policy":
+def train(args: Args, signals: Sequence[int] = (), callback: "_Callback | None" = None) -> "Policy":
     """Every worker calls this. A signal number appended to any worker's `signals` stops them all."""
-    with join_workers(), closing(Envs(args := prepare(args))) as envs:
+    with join_workers(), _prepared(args) as args, closing(Envs(args)) as envs:
         agent = make_agent(envs.translator, args)
         # Detail 3: baselines' epsilon, 1000 times torch's, damps steps where gradients are tiny.
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
         buffer = RolloutBuffer(args.num_steps, args.num_envs, envs.obs_size, envs.action_size)
         remake = partial(remake_batch, agent, buffer, args) if args.recompute_advantages else None
+        extra_state: dict[str, Any] = {}  # name any module or optimizer that you add, to have it saved
 
-        with Run(args, agent, optimizer, envs) as run:
-            while envs.steps < run.budget:
+        with Run(args, agent, optimizer, envs, callback, extra_state) as run:
+            while envs.steps < run.budget and not run.stopped:
                 remaining = 1 - envs.steps / run.budget
                 if args.anneal_lr:  # Detail 4: ever smaller steps let the policy settle
                     optimizer.param_groups[0]["lr"] = args.learning_rate * remaining
@@ -456,23 +473,15 @@ def num_workers() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def exchange(collective: Callable[..., Any], *tensors: Any) -> None:
+def exchange(collective: Callable[..., object], *tensors: object) -> None:
     try:
-        work = collective(*tensors, async_op=True)
-        deadline = time.perf_counter() + 0.005
-        while sys.platform == "linux" and not work.is_completed() and time.perf_counter() < deadline:
-            os.sched_yield()  # waking from sleep takes longer than a small message does
-        work.wait()
+        collective(*tensors)
     except RuntimeError as error:
         cause = "another worker was killed, or stopped with the error in its own output"
-        raise ConnectionError(f"worker {rank()} lost contact: {cause}") from error
+        raise _WorkerError(f"worker {rank()} lost contact: {cause}") from error
 
 
 def average(tensor: Tensor) -> Tensor:
-    if num_workers() == 2:  # one swap, where an all-reduce would take several rounds
-        both = [torch.empty_like(tensor), torch.empty_like(tensor)]
-        exchange(dist.all_gather, both, tensor)
-        return (both[0] + both[1]) / 2
     if num_workers() > 1:
         exchange(dist.all_reduce, tensor)
     return tensor / num_workers()
@@ -501,31 +510,138 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(message.numpy().tobytes()) for message in messages]
 
 
+def _check_workers(args: Args) -> None:
+    neighbours, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if args.device.startswith("cuda") and dist.is_initialized() and neighbours > gpus > 0:
+        raise RunError(f"each worker needs a GPU of its own, and this machine has {gpus} for {neighbours}")
+    ours = plain(args)
+    learning = sorted(set(ours) - SOURCES - FREE_SETTINGS | {"total_timesteps"})
+    for theirs in gather(ours):  # workers with different loops would wait for each other for ever
+        if differing := [flag(name) for name in learning if theirs[name] != ours[name]]:
+            raise RunError(f"the workers were given different {', '.join(differing)}")
+
+
+def _start_together(agent: Agent, seed: int, step: int) -> None:
+    """The same weights for all, and for each its own luck."""
+    if num_workers() > 1:  # the same seed can round differently on another machine
+        for tensor in agent.state_dict().values():
+            exchange(dist.broadcast, tensor, 0)
+    if rank() > 0:
+        seed_everything(int(np.random.SeedSequence([seed, step], spawn_key=[2, rank()]).generate_state(1)[0]))
+
+
+def _restart_note(args: Args) -> Path | None:
+    """A file that names the run's folder. It lies among torchrun's logs, so only this launch finds it."""
+    log = os.environ.get("TORCHELASTIC_ERROR_FILE")  # LAUNCH/attempt_N/RANK/error.json
+    if not (log and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))):
+        return None
+    return Path(log).parents[2] / hashlib.sha256(repr(plain(args)).encode()).hexdigest()
+
+
+def _resumed_if_restarted(args: Args) -> Args:
+    """With --max-restarts, torchrun repeats the first command after a worker dies."""
+    note = _restart_note(args)
+    folder = from_first_worker(note.read_bytes() if note and note.exists() else b"")
+    return replace(args, resume=os.fsdecode(folder), init_from=None) if folder else args
+
+
 # ---- Environments --------------------------------------------------------------------------------
 
 EPISODE_CAP = 10_000  # where we stop waiting for an episode to end, in an env with no time limit
 CAP_NOTICE = f"episodes are cut at {EPISODE_CAP} steps; set a limit with --env-kwargs max_episode_steps N"
+_WORKER_PATIENCE = 300  # seconds that an --async-envs worker may take to answer
 
 
 def make_env(args: Args, **extra_kwargs: Any) -> gym.Env:
     """One env, for training or evaluation."""
     if not re.fullmatch(r"([^:.][^:]*:)?[^:]+", args.env_id):
         raise RunError(f"--env-id {args.env_id!r} is neither Name-v0 nor module:Name-v0")
-    if ":" in args.env_id and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     kwargs: dict[str, Any] = {"disable_env_checker": True} | args.env_kwargs | extra_kwargs
-    try:
-        env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError, ValueError) as error:
-        cause = str(error).split(" was raised from")[0]
-        misuse = ["gymnasium.Env", "`max_episode_steps`", *(f"keyword argument {name!r}" for name in kwargs)]
-        if isinstance(error, TypeError | ValueError) and not any(phrase in cause for phrase in misuse):
-            raise  # a bug inside the env, whose author needs the traceback
-        if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
-            cause += " (Name your own env as module:Name-v0. Atari games need ppo_atari.py.)"
-        raise RunError(f"cannot make {args.env_id}: {cause}") from error
+    with _making(args.env_id):
+        factory = _find_factory(args.env_id)
+        env = gym.make(EnvSpec("Factory-v0", factory) if factory else args.env_id, **kwargs)
+    for text in args.wrappers:
+        with _making(text):
+            env = _wrap(env, text)
     # Add your wrappers here: env = MyWrapper(env)
     return env
+
+
+@contextmanager
+def _making(name: str) -> Iterator[None]:
+    """A wrong name or argument gets one line. A bug in the user's own code keeps its traceback."""
+    if ":" in name and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ or error
+        files = {Path(frame.filename) for frame in traceback.extract_tb(cause.__traceback__)[2:]}
+        libraries = (Path(gym.__file__).parents[1], Path(os.__file__).parent, globals().get("__file__", "?"))
+        own_code = [file for file in files if file.is_file() and not any(map(file.is_relative_to, libraries))]
+        if own_code and not isinstance(error, gym.error.Error | ModuleNotFoundError):
+            raise
+        if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
+            hint = "Name your own env as module:Name-v0 or module:callable. Atari games need ppo_atari.py."
+            raise RunError(f"cannot make {name}: {error} ({hint})") from error
+        reason = error if isinstance(error, gym.error.Error) else f"{type(cause).__name__}: {cause}"
+        raise RunError(f"cannot make {name}: {reason}") from error
+
+
+def _find_factory(env_id: str) -> Callable[..., gym.Env] | None:
+    """What a module:callable id names. A registered id of the same name wins."""
+    module_name, _, name = env_id.rpartition(":")
+    if not module_name:
+        return None
+    module = import_module(module_name)
+    if name in gym.registry or any(known.startswith(f"{name}-v") for known in gym.registry):
+        return None
+    if not hasattr(module, name) and hasattr(module, "register_envs"):  # importing MinAtar is not enough
+        module.register_envs()
+    return getattr(module, name, None)
+
+
+def _wrap(env: gym.Env, text: str) -> gym.Env:
+    """Apply module:callable or module:callable(arguments). The arguments are read, never run."""
+    name, _, arguments = text.partition("(")
+    try:
+        call: Any = ast.parse(f"wrap({arguments or ')'}", mode="eval").body
+        positional = [ast.literal_eval(node) for node in call.args]
+        named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+    except (SyntaxError, ValueError, AttributeError):
+        raise ValueError("write it as module:callable(4, mode='zero'), with Python literals") from None
+    if ":" not in name:
+        raise ValueError("name its module too, as in gymnasium.wrappers:FlattenObservation")
+    wrapped = resolve_name(name.strip())(env, *positional, **named)
+    if not isinstance(wrapped, gym.Env):
+        raise TypeError(f"a wrapper must return an env, not {type(wrapped).__name__}")
+    return wrapped
+
+
+def _check_saved_code(args: Args, saved_settings: set[str], folder: Path) -> None:
+    """A run's folder may be a stranger's, so it cannot have just any function called."""
+    for setting, texts in {"env_id": [args.env_id], "wrappers": args.wrappers}.items():
+        for name in (text.partition("(")[0].strip() for text in texts if setting in saved_settings):
+            with _making(name):
+                trusted = _is_trusted(name, _find_factory if setting == "env_id" else resolve_name, folder)
+            if not trusted:
+                kind = "neither a Gymnasium class nor your own, from the working directory"
+                advice = f"if you trust it, repeat the flag: {flag(setting)} {shlex.join(texts)}"
+                raise RunError(f"{folder} names {name}, which is {kind}; {advice}")
+
+
+def _is_trusted(name: str, find: Callable[[str], object], folder: Path) -> bool:
+    here, run = Path.cwd(), (folder.parent if folder.name == "best" else folder).resolve()
+    if here.joinpath(*name.split(":")[0].split(".")).is_relative_to(run) and not here.is_relative_to(run):
+        return ":" not in name  # even importing a file that came with the run would run it
+    found = find(name)
+    if found is None or (isinstance(found, type) and issubclass(found, gym.Env)):
+        return True
+    module = inspect.getmodule(found)
+    if module is None or hasattr(module, "FORMAT_VERSION"):  # our own functions can be asked to call others
+        return False
+    file = Path(getattr(module, "__file__", "/"))
+    return file.parent == here or file.is_relative_to(here / module.__name__.split(".")[0])
 
 
 class ActionMap:
@@ -534,14 +650,18 @@ class ActionMap:
     def __init__(self, space: gym.Space, args: Args) -> None:
         if not isinstance(space, gym.spaces.Box):
             discrete = (gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
-            advice = "use ppo.py" if isinstance(space, discrete) else "wrap it in make_env"
-            raise RunError(f"{args.env_id} has {type(space).__name__} actions, not a Box: {advice}")
+            other = "ppo.py" if isinstance(space, discrete) else "variants/ppo_general.py"
+            raise RunError(f"{args.env_id} has {type(space).__name__} actions, not a Box: use {other}")
         self.space, self.size = space, math.prod(space.shape)
         # Unlike baselines: [-1, 1] maps onto finite bounds, or samples near 0 would never find [100, 200].
         # Some envs write the largest float for "no bound".
         mapped = (space.low > -1e30) & (space.high < 1e30) & args.rescale_actions
         low, high = np.where(mapped, space.low, -1.0), np.where(mapped, space.high, 1.0)
         self.centre, self.radius = (high + low) / 2, (high - low) / 2
+        self.notices = []
+        if self.radius.max() >= 1e6:
+            advice = 'if its bounds mean "unbounded", add --no-rescale-actions'
+            self.notices.append(f"actions are scaled by {self.radius.max():g} to fill their space; {advice}")
 
     def __call__(self, actions: np.ndarray) -> np.ndarray:
         scaled = self.centre + self.radius * actions.reshape(-1, *self.space.shape)
@@ -552,7 +672,7 @@ class ActionMap:
 
 
 def make_agent(translator: "Translator", args: Args) -> Agent:
-    return Agent(translator.obs_size, translator.to_env_actions.size, args).to(args.device)
+    return Agent(translator.obs_size, translator.to_env_actions.size, args).to(args.device).eval()
 
 
 class RunningMoments:
@@ -560,15 +680,17 @@ class RunningMoments:
 
     def __init__(self, *shape: int) -> None:
         self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
-        self.agreed = (self.mean, self.var, self.count)  # what all workers held after they last shared
-        self.unshared: list[np.ndarray] = []
+        self.agreed = (self.mean, self.var, self.count)  # Workers: what all held when they last shared
+        self.unshared: list[np.ndarray] = []  # Workers: what this one has seen since
 
     def update(self, rows: np.ndarray) -> None:
-        self.unshared.append(rows.copy())
+        self.unshared.append(rows.copy())  # Workers: for `share`
+        if len(rows) == 1:  # the same numbers, sooner
+            return self.merge(rows[0], 0.0, 1)
         mean = rows.sum(0) / len(rows)
         self.merge(mean, np.square(rows - mean).sum(0) / len(rows), len(rows))
 
-    def merge(self, mean: np.ndarray, var: np.ndarray, weight: float) -> None:
+    def merge(self, mean: np.ndarray, var: np.ndarray | float, weight: float) -> None:
         self.count += weight
         share, shift = weight / self.count, mean - self.mean
         self.mean = self.mean + share * shift
@@ -590,21 +712,39 @@ class RunningMoments:
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.mean, self.var, self.count = state["mean"].numpy(), state["var"].numpy(), state["count"].item()
-        self.agreed = (self.mean, self.var, self.count)
+        self.agreed = (self.mean, self.var, self.count)  # Workers: all load the same
 
 
 class Translator:
     """Stands between an env's spaces and the agent's flat arrays, in training and afterwards."""
 
-    def __init__(self, args: Args) -> None:
-        with make_env(args) as env:
-            self.space, action_space = env.observation_space, env.action_space
+    def __init__(self, args: Args, saved_spaces: dict[str, Any] | None = None) -> None:
+        with ExitStack() as stack:
+            env = None if saved_spaces else stack.enter_context(make_env(args))
+            if env:
+                self.space, action_space = env.observation_space, env.action_space
+            elif saved_spaces:
+                self.space, action_space = map(_build_space, saved_spaces.values())
             self.to_env_actions = ActionMap(action_space, args)
             self.has_pixels = check_observation_space(self.space)
-            check_step_api(env.unwrapped)
+            if env:
+                check_step_api(env.unwrapped)
+        self.spaces = {}
+        with suppress(ValueError):  # a kind of space that its user invented is not saved
+            self.spaces = {
+                "observation": _describe_space(self.space),
+                "action": _describe_space(action_space),
+            }
         self.obs_size = gym.spaces.flatdim(self.space)
         self.norm_obs = args.norm_obs
         self.moments = RunningMoments(self.obs_size)
+
+        self.notices = list(self.to_env_actions.notices)
+        if self.has_pixels:
+            advice = "a CNN would suit them better, and variants/ppo_general.py has one"
+            self.notices.append(f"pixels are being flattened into one vector; {advice}")
+        if env and env.has_wrapper_attr("obs_rms"):
+            self.notices.append("NormalizeObservation starts afresh in each evaluation; --norm-obs is saved")
 
     def to_inputs(self, flat_obs: np.ndarray) -> np.ndarray:
         if self.norm_obs:  # Detail 28: standardize, since networks learn best from inputs of one scale
@@ -613,13 +753,63 @@ class Translator:
         return flat_obs.astype(np.float32)
 
 
+# What each kind of space is built from.
+_SPACE_FIELDS = {
+    "Box": ("shape", "low", "high", "dtype"),
+    "Discrete": ("n", "start", "dtype"),
+    "MultiDiscrete": ("nvec", "start", "dtype"),
+    "MultiBinary": ("n",),
+    **dict.fromkeys(("Dict", "Tuple", "OneOf"), ()),
+}
+
+
+def _describe_space(space: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """A space as plain data, for a checkpoint."""
+    (kind,) = (name for name in _SPACE_FIELDS if isinstance(space, getattr(gym.spaces, name)))
+    described: dict[str, Any] = {"kind": kind}
+    if kind == "Dict":
+        described["spaces"] = [(cloned(key), _describe_space(part, without)) for key, part in space.items()]
+    elif kind in ("Tuple", "OneOf"):
+        described["spaces"] = [_describe_space(part, without) for part in space.spaces]
+    for name in (name for name in _SPACE_FIELDS[kind] if name not in without):
+        value = np.asarray(str(space.dtype) if name == "dtype" else getattr(space, name))
+        is_one_bound = name in ("low", "high") and len(np.unique(value)) == 1  # an image has thousands
+        described[name] = value.flat[0].item() if is_one_bound else value.tolist()
+    return described
+
+
+def _build_space(described: dict[str, Any]) -> gym.Space:
+    kind, parts = described["kind"], described.get("spaces", [])
+    settings = {name: described[name] for name in _SPACE_FIELDS[kind]}
+    if kind == "Dict":
+        return gym.spaces.Dict([(key, _build_space(part)) for key, part in parts])
+    if kind == "Box":
+        settings |= {
+            end: np.full(settings["shape"], settings[end], settings["dtype"]) for end in ("low", "high")
+        }
+    return getattr(gym.spaces, kind)(*([map(_build_space, parts)] if parts else []), **settings)
+
+
+def _check_spaces(checkpoint: dict[str, Any], spaces: dict[str, Any], args: Args) -> None:
+    """Weights of the right shape are not enough: each input and output must still mean the same."""
+    for side, saved in checkpoint.get("spaces", {}).items():  # format 1 has none
+        if saved != spaces.get(side, saved):
+            old, new = _build_space(saved), _build_space(spaces[side])
+            change = f"the run's {side} space was {old}, and this env's is {new}"
+            layouts = [_describe_space(space, without=("low", "high", "dtype")) for space in (old, new)]
+            chosen = args.init_from or not _is_own_env(checkpoint, args)
+            if layouts[0] != layouts[1] or (side == "action" and not chosen):
+                raise RunError(change)
+            notify(change)
+
+
 def check_observation_space(space: gym.Space) -> bool:
     """Refuse what has no fixed size. Returns whether the space holds an image."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple | gym.spaces.OneOf):
         parts = space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
         return sum(check_observation_space(part) for part in parts) > 0
     if space.shape is None:
-        raise RunError(f"{type(space).__name__} observations are not supported: encode them in make_env")
+        raise RunError(f"{type(space).__name__} observations are not supported: encode them with --wrappers")
     return len(space.shape) >= 2 and space.dtype == np.uint8 and math.prod(space.shape) >= 1024
 
 
@@ -627,11 +817,10 @@ def check_step_api(env: gym.Env) -> None:
     """Try one step, since an env written for the old Gym fails obscurely inside wrappers."""
     reset_rule = "old Gym API: the env's reset(seed=None, options=None) must return (obs, info)"
     try:
-        first = env.reset(seed=0, options=None)
+        inspect.signature(env.reset).bind(seed=0, options=None)
     except TypeError as error:
-        if "reset() got an unexpected keyword" not in str(error):
-            raise
         raise RunError(reset_rule) from error
+    first = env.reset(seed=0, options=None)
     if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
         raise RunError(reset_rule)
     env.action_space.seed(0)
@@ -642,33 +831,82 @@ def check_step_api(env: gym.Env) -> None:
         raise RunError(f"the env's reward must be one number, not {outcome[1]!r}")
 
 
-class FlatEnv(gym.Wrapper):
-    """Gives flat observations, plain rewards and no `info`, whose odd values a vector env cannot stack."""
+def _conform(space: Any, obs: Any) -> Any:
+    """The observation in its space's own types. Flattening would silently mangle one that does not fit."""
+    if type(obs) is np.ndarray and type(space) is gym.spaces.Box:
+        if obs.dtype == space.dtype and obs.shape == space.shape:
+            return obs
+    elif type(space) is gym.spaces.Discrete and space.contains(obs):
+        return obs
+    with suppress(TypeError, ValueError, LookupError, OverflowError), np.errstate(all="ignore"):
+        if isinstance(space, gym.spaces.Dict):
+            return {key: _conform(space[key], obs[key]) for key in {*space, *obs}}
+        if isinstance(space, gym.spaces.Tuple):
+            return tuple(_conform(*pair) for pair in zip(space, obs, strict=True))
+        if isinstance(space, gym.spaces.OneOf):
+            return obs[0], _conform(dict(enumerate(space.spaces))[obs[0]], obs[1])
+        values, size = np.asarray(obs), math.prod(space.shape)
+        if values.size != size:
+            raise RunError(
+                f"an observation has {values.size} numbers, but its space declares {size}: {space}"
+            )
+        cast = values.astype(space.dtype).reshape(space.shape)
+        shapes = {values.squeeze().shape, cast.squeeze().shape} - {(size,)}  # flat is fine, transposed is not
+        is_exact = space.dtype.kind == "f" or (cast.ravel() == values.ravel()).all()
+        if len(shapes) < 2 and is_exact and (isinstance(space, gym.spaces.Box) or space.contains(cast)):
+            return cast
+    with np.printoptions(threshold=20):
+        raise RunError(f"an observation does not fit its space, {space}: {obs!r}")
 
-    def __init__(self, env: gym.Env) -> None:
+
+def _split_batch(space: Any, obs: Any) -> list[Any] | None:
+    """A batch's observations, or None if this is one. A batch of a Dict is a dict of batches."""
+    part: Any = space
+    values = obs
+    with suppress(TypeError, ValueError, LookupError):
+        while isinstance(part, gym.spaces.Dict | gym.spaces.Tuple):
+            key: Any = next(iter(part)) if isinstance(part, gym.spaces.Dict) else 0
+            part, values = part[key], values[key]
+        if np.ndim(values) == len(part.shape) + 1:
+            return list(gym.vector.utils.iterate(gym.vector.utils.batch_space(space), obs))
+    return None
+
+
+class FlatEnv(gym.Wrapper):
+    """Gives flat observations, plain rewards, and from `info` only the numbers that are to be logged."""
+
+    def __init__(self, env: gym.Env, log_info: tuple[str, ...] = ()) -> None:
         super().__init__(env)
         self.space, self.size = env.observation_space, gym.spaces.flatdim(env.observation_space)
-        self.observation_space = gym.spaces.flatten_space(self.space)
+        self.observation_space, self.log_info = gym.spaces.flatten_space(self.space), log_info
+        self._flatten: Callable = gym.spaces.flatten.dispatch(type(self.space))
 
-    def flatten(self, obs: Any) -> Any:
-        flat_obs: Any = gym.spaces.flatten(self.space, obs)  # a copy, in case the env reuses one array
-        if len(flat_obs) != self.size:
-            raise RunError(f"an observation has {len(flat_obs)} numbers, but its space declares {self.size}")
-        return flat_obs
+    def flatten(self, obs: Any) -> np.ndarray:
+        return self._flatten(self.space, _conform(self.space, obs))  # a copy: the env may reuse its array
 
-    def reset(self, **options: Any) -> tuple[Any, dict]:
+    def reset(self, **options: Any) -> tuple[np.ndarray, dict]:
         return self.flatten(self.env.reset(**options)[0]), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        obs, reward, terminated, truncated, _ = self.env.step(action)
-        return self.flatten(obs), float(np.asarray(reward).item()), bool(terminated), bool(truncated), {}
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        numbers = _pick_numbers(info, self.log_info) if self.log_info else {}
+        return self.flatten(obs), float(np.asarray(reward).item()), bool(terminated), bool(truncated), numbers
+
+
+def _pick_numbers(info: dict[str, Any], keys: tuple[str, ...]) -> dict[str, float]:
+    """NaN stands for a value that is missing, or is no number."""
+    numbers = dict.fromkeys(keys, math.nan)
+    for key in keys:
+        with suppress(KeyError, TypeError, ValueError):
+            numbers[key] = float(np.asarray(info[key]).item())
+    return numbers
 
 
 def make_flat_env(args: Args, learner_pid: int) -> gym.Env:
     if os.getpid() != learner_pid:  # an --async-envs worker leaves it to the learner to save and stop
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        _on_stop_signals(signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    return FlatEnv(make_env(args))
+    return FlatEnv(make_env(args), args.log_info)
 
 
 class SerialEnvs:
@@ -681,17 +919,92 @@ class SerialEnvs:
         return np.array([env.reset(seed=own)[0] for env, own in zip(self.envs, seed, strict=True)]), {}
 
     def step(self, actions: np.ndarray) -> tuple:
-        rows, final_obs = [], {}
+        rows, final_obs, final_info = [], {}, {}
         for i, env in enumerate(self.envs):
-            obs, reward, terminated, truncated, _ = env.step(actions[i])
+            obs, reward, terminated, truncated, info = env.step(actions[i])
             if terminated or truncated:  # reset within the same step, so that no filler step is learnt from
-                final_obs[i], obs = obs, env.reset()[0]
+                final_obs[i], final_info[i], obs = obs, info, env.reset()[0]
             rows.append((obs, reward, terminated, truncated))
-        return *map(np.array, zip(*rows, strict=True)), {"final_obs": final_obs} if final_obs else {}
+        endings = {"final_obs": final_obs, "final_info": final_info} if final_obs else {}
+        return *map(np.array, zip(*rows, strict=True)), endings
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+class _ProcessEnvs:
+    """SerialEnvs with a process for each env. Gymnasium's AsyncVectorEnv can hang when one fails."""
+
+    def __init__(self, args: Args) -> None:
+        self.pipes, self.processes = [], []
+        spec = gym.registry.get(args.env_id)  # a worker that starts afresh has not seen it registered
+        for seed in _hash_seeds([args.seed], args.num_envs, stream=3):
+            pipe, other_end = multiprocessing.Pipe()
+            # Pickled by value, since a worker that starts afresh cannot import a notebook's functions.
+            serve: Any = partial(_serve_env, args, spec, seed, os.getpid())
+            serve = gym.vector.utils.CloudpickleWrapper(serve)
+            process = multiprocessing.Process(target=methodcaller("fn", other_end), args=[serve], daemon=True)
+            with other_end:
+                process.start()
+            self.pipes.append(pipe)
+            self.processes.append(process)
+
+    def reset(self, seed: list[int]) -> tuple[np.ndarray, dict]:
+        return np.concatenate([obs for obs, _ in self._ask("reset", seed)]), {}
+
+    def step(self, actions: np.ndarray) -> tuple:
+        *columns, ends = zip(*self._ask("step", actions), strict=True)
+        endings = {key: {i: end[key][0] for i, end in enumerate(ends) if end} for key in max(ends, key=len)}
+        return *map(np.concatenate, columns), endings
+
+    def _ask(self, method: str, inputs: list[int] | np.ndarray) -> Iterator[tuple]:
+        for i, pipe in enumerate(self.pipes):
+            with suppress(OSError):  # its last words say more
+                pipe.send((method, inputs[i : i + 1]))
+        for i, (pipe, process) in enumerate(zip(self.pipes, self.processes, strict=True)):
+            try:
+                answer = pipe.recv() if pipe.poll(_WORKER_PATIENCE) else f"hung for {_WORKER_PATIENCE} s"
+            except (EOFError, OSError):
+                process.join(2)
+                answer = f"died with exit status {process.exitcode}"
+            if isinstance(answer, str):
+                raise _WorkerError(f"the --async-envs worker of env {i} {answer}")
+            yield answer
+
+    def close(self) -> None:
+        for pipe in self.pipes:
+            with suppress(OSError), pipe:
+                pipe.send(None)
+        deadline = time.monotonic() + 2
+        for process in self.processes:
+            process.join(max(deadline - time.monotonic(), 0))
+            process.kill()
+            process.join()
+
+
+def _serve_env(args: Args, spec: EnvSpec | None, seed: int, learner_pid: int, pipe: Connection) -> None:
+    def die_with_learner() -> None:
+        learner.join()
+        os._exit(1)
+
+    learner: Any = multiprocessing.parent_process()
+    threading.Thread(target=die_with_learner, daemon=True).start()
+    multiprocessing.current_process().daemon = False  # so that the env may start processes of its own
+    torch.set_num_threads(1)  # torch's thread pool does not survive a fork
+    seed_everything(seed)  # or every worker would draw the same numbers from the global generators
+    gym.registry.update({spec.id: spec} if spec else {})
+    try:
+        with closing(SerialEnvs([make_flat_env(args, learner_pid)])) as env:
+            for method, inputs in iter(pipe.recv, None):
+                if method == "reset":
+                    seed_everything(inputs[0])
+                pipe.send(getattr(env, method)(inputs))
+    except Exception as error:
+        with suppress(OSError):  # the learner has left, and needs no reason
+            pipe.send(f"failed: {error}" if isinstance(error, RunError) else f"raised {error!r}")
+            if not isinstance(error, RunError):
+                traceback.print_exc()
 
 
 class Envs:
@@ -701,31 +1014,32 @@ class Envs:
         self.args = args
         self.translator = Translator(args)
         self.obs_size, self.action_size = self.translator.obs_size, self.translator.to_env_actions.size
+        self.spaces = self.translator.spaces
         check_memory(args, bytes_per_step=8 * (self.obs_size + self.action_size) + 18)
-        if self.translator.has_pixels and rank() == 0:
-            notify("pixels are being flattened into one vector; a CNN would suit them better")
-        make = partial(make_flat_env, args, os.getpid())
+        self.vector: SerialEnvs | _ProcessEnvs
         if args.async_envs:
-            mode = gym.vector.AutoresetMode.SAME_STEP
-            self.vector: Any = gym.vector.AsyncVectorEnv([make] * args.num_envs, autoreset_mode=mode)
+            self.vector = _ProcessEnvs(args)
         else:
-            self.vector = SerialEnvs([make() for _ in range(args.num_envs)])
+            self.vector = SerialEnvs([make_flat_env(args, os.getpid()) for _ in range(args.num_envs)])
         self.normalizers = {"obs": self.translator.moments, "return": RunningMoments()}
         self.finished: list[tuple[int, float, int]] = []  # step, return and length, until they are logged
+        self.last_infos: dict[int, dict[str, float]] = {}  # of those episodes, by step
 
     def start(self, steps: int) -> None:
         """Begin new episodes, with `steps` already taken."""
         self.steps, size = steps, self.args.num_envs
         self.scores, self.lengths, self.discounted = np.zeros(size), np.zeros(size, int), np.zeros(size)
-        # Hashed, since seed + i would give runs 1 and 2 most of their env streams in common.
-        seeds = np.random.SeedSequence([self.args.seed, steps]).generate_state(size * (rank() + 1)) % 2**31
-        self.obs = self.observe(self.vector.reset(seed=seeds[-size:].tolist())[0])
+        seeds = _hash_seeds([self.args.seed, steps], size * (rank() + 1))[-size:]
+        self.obs = self._extremes = self.observe(self.vector.reset(seed=seeds)[0])
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Returns next_obs, rewards, terminated and truncated. Act on `self.obs`, which follows resets."""
         actions = self.translator.to_env_actions(actions)
         flat_obs, rewards, terminated, truncated, info = self.vector.step(actions)
-        self.steps += len(actions) * num_workers()  # the others take this step too
+        first_step = self.steps + 1
+        self.steps += len(actions)
+        self.steps += len(actions) * (num_workers() - 1)  # Workers: the others take this step too
+        first_step += len(actions) * rank()  # Workers: theirs are counted in order of rank
         check_finite(rewards, "reward", self.steps)
         self.scores += rewards
         self.lengths += 1
@@ -735,11 +1049,11 @@ class Envs:
 
         if "final_obs" in info:
             next_obs = next_obs.copy()
-            for i in np.flatnonzero(terminated | truncated).tolist():
-                check_finite(info["final_obs"][i], "observation", self.steps)
-                next_obs[i] = self.translator.to_inputs(info["final_obs"][i])
-                own_step = self.steps - len(actions) * (num_workers() - rank()) + i + 1
-                self.finished.append((own_step, float(self.scores[i]), int(self.lengths[i])))
+            for i, final_obs in info["final_obs"].items():
+                check_finite(final_obs, "observation", self.steps)
+                next_obs[i] = self.translator.to_inputs(final_obs)
+                self.finished.append((first_step + i, float(self.scores[i]), int(self.lengths[i])))
+                self.last_infos[first_step + i] = info["final_info"][i]
                 self.scores[i] = self.lengths[i] = self.discounted[i] = 0
         return next_obs, rewards, terminated, truncated
 
@@ -757,45 +1071,65 @@ class Envs:
         scaled = rewards / math.sqrt(self.normalizers["return"].var + 1e-8)
         return scaled.clip(-10, 10)  # Detail 31: so that one freak reward cannot swamp a batch
 
+    def _advise(self, diagnostics: dict[str, float]) -> Iterator[str]:
+        """Whatever would otherwise keep a run from learning without a word."""
+        yield from self.translator.notices
+        seen = np.vstack([self._extremes, self.obs])
+        self._extremes = np.array([seen.min(0), seen.max(0)])
+        if 0 < np.ptp(self._extremes, axis=0).max() < 1e-4 and not self.args.norm_obs:
+            yield "the observations vary by less than 1e-4, too little to learn from; --norm-obs scales them"
+        if diagnostics.get("value_loss", 0) > 1e7 and not self.args.norm_reward:
+            yield "the returns are far too large for the critic to learn; --norm-reward scales them"
+
     def close(self) -> None:
-        if isinstance(self.vector, gym.vector.AsyncVectorEnv):
-            # After an interrupt or a crash, a worker may be in mid-step or dead.
-            with suppress(EOFError, OSError), warnings.catch_warnings(action="ignore"):
-                self.vector.close(timeout=2)
-            for worker in self.vector.processes:
-                worker.kill()
-                worker.join()
-            self.vector.closed = True
         self.vector.close()
 
 
-class Policy:
-    """A trained agent with frozen statistics: `action = policy(raw_observation)`."""
+class Policy(nn.Module):
+    """A trained agent with frozen statistics: `action = policy(raw_observation)`, or a batch of them."""
 
-    def __init__(self, args: Args, checkpoint: dict[str, Any]) -> None:
-        self.translator, self.device = Translator(args), args.device
-        self.agent = make_agent(self.translator, args).eval()
+    def __init__(self, args: Args, checkpoint: dict[str, Any], with_env: bool = True) -> None:
+        """`with_env` makes the env, and checks it. Otherwise the saved spaces serve."""
+        super().__init__()
+        self.translator = Translator(args, None if with_env else checkpoint["spaces"])
+        self.agent, self.device = make_agent(self.translator, args), args.device
         restore(checkpoint, self.agent, {"obs": self.translator.moments})
+        _check_spaces(checkpoint, self.translator.spaces, args)
 
     @torch.inference_mode()
-    def __call__(self, obs: Any, deterministic: bool = False) -> Any:
-        inputs = self.translator.to_inputs(np.asarray(gym.spaces.flatten(self.translator.space, obs))[None])
-        noise = torch.zeros(1) if deterministic else self.agent.draw_noise(1)
-        actions = self.agent.act(torch.from_numpy(inputs).to(self.device), noise.to(self.device))
-        return self.translator.to_env_actions(actions.cpu().numpy())[0]
+    def forward(self, obs: Any, deterministic: bool = False) -> Any:
+        space, device = self.translator.space, next(self.parameters()).device
+        batch = _split_batch(space, obs)
+        rows = np.array([gym.spaces.flatten(space, _conform(space, one)) for one in batch or [obs]])
+        check_finite(rows, "the policy's input")
+        noise = torch.zeros(1) if deterministic else self.agent.draw_noise(len(rows))
+        actions = self.agent.act(
+            torch.from_numpy(self.translator.to_inputs(rows)).to(device), noise.to(device)
+        )
+        env_actions = self.translator.to_env_actions(actions.cpu().numpy())
+        return env_actions if batch else env_actions[0]
+
+    def get_extra_state(self) -> Tensor:
+        """This puts the normalizer in `state_dict()`, beside the weights."""
+        return torch.tensor(np.array([self.translator.moments.mean, self.translator.moments.var]))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.translator.moments.mean, self.translator.moments.var = state.cpu().numpy().copy()
 
 
 def play_episodes(policy: Policy, seeds: list[int], args: Args, video: Path | None = None) -> list[float]:
     """The return of one evaluation episode per seed."""
     scores, cut = [0.0] * len(seeds), False
     env = make_env(args, render_mode="rgb_array") if video else make_env(args)
+    space = env.observation_space
     with env, open_video(video, env.metadata.get("render_fps", 30)) as film:
         for episode, seed in enumerate(seeds):
             obs, _ = env.reset(seed=seed)
             for length in count(1):
                 if film is not None:
                     film.append_data(env.render())
-                obs, reward, terminated, truncated, _ = env.step(policy(obs, args.deterministic))
+                action = policy(_conform(space, obs), args.deterministic)
+                obs, reward, terminated, truncated, _ = env.step(action)
                 scores[episode] += np.asarray(reward).item()
                 if terminated or truncated or is_endless(env, length):
                     cut |= not (terminated or truncated)
@@ -806,45 +1140,80 @@ def play_episodes(policy: Policy, seeds: list[int], args: Args, video: Path | No
 
 
 def is_endless(env: gym.Env, length: int) -> bool:
-    return length >= EPISODE_CAP and not (env.spec and env.spec.max_episode_steps)
+    if length < EPISODE_CAP:
+        return False
+    while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.TimeLimit):
+        env = env.env
+    return not isinstance(env, gym.wrappers.TimeLimit)
 
 
 # ---- Runs ----------------------------------------------------------------------------------------
 # Folders, logs, checkpoints and the command line. Nothing below is part of the algorithm.
 
 SCRIPT = "dppo"  # written into checkpoints, so that a renamed copy of this file still opens them
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # These belong to one command, and never carry over from a saved run.
-SOURCES = {"run_dir", "resume", "init_from", "eval"}
+SOURCES = {"run_dir", "resume", "init_from", "eval", "config"}
 # These do not affect what is learnt, so a resumed run may change them.
 FREE_SETTINGS = {
     *("total_timesteps", "checkpoint_every", "eval_episodes", "deterministic", "capture_video"),
+    *("eval_every", "stop_at_return", "log_info", "quiet"),
     *("device", "num_threads", "torch_deterministic", "async_envs", "compile"),
-    *("track", "wandb_project_name", "wandb_entity"),
+    *("track", "wandb_project_name", "wandb_entity", "wandb_group"),
 }
-# Every other number need only be finite and not negative.
+_ENV_SETTINGS = {"env_id", "env_kwargs", "wrappers", "max_episode_frames"}
 POSITIVE_SETTINGS = {
     *("total_timesteps", "num_steps", "num_threads", "adam_eps", "max_grad_norm"),
     *("num_envs", "num_minibatches", "update_epochs"),
     *("hidden_sizes", "clip_coef", "vf_clip_coef", "target_kl", "penalty_target"),
 }
+_NON_NEGATIVE_SETTINGS = {
+    *("seed", "learning_rate", "ent_coef", "vf_coef", "cg_damping", "penalty_coef"),
+    *("eval_episodes", "eval_every", "checkpoint_every"),
+}
+_LOG_COLUMNS = {
+    "episodes.csv": ["global_step", "return", "length"],
+    "evaluations.csv": ["global_step", "mean_return", "std_return"],
+}
+_JSON_TYPES = (int, bool, float, str, dict, list, tuple, NoneType)
+_Callback = Callable[[int, dict[str, float], Policy], object]
 
 
 class RunError(Exception):
     """A fault that the user can put right. The command line prints it with no traceback."""
 
 
+class _WorkerError(RunError, ConnectionError):
+    """Another process failed, so the weights here are sound and worth saving."""
+
+
 def notify(message: str) -> None:
     print(f"note: {message}", file=sys.stderr, flush=True)
+
+
+def _say(text: str, end: str = "\n") -> None:
+    """Print. If nobody reads any more, as after `| head`, save and stop as a signal would have us."""
+    is_stopping = sys.exception() is not None
+    try:
+        print(text, end=end, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not is_stopping:
+            raise SystemExit(141) from None
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check_finite(values: Any, what: str, step: int) -> None:
-    if not np.isfinite(values).all():
-        raise RunError(f"{what} is NaN or infinite at step {step}")
+def _format_return(score: float) -> str:
+    return f"{score:.1f}" if abs(score) >= 10 else str(float(f"{score:.3g}"))
+
+
+def check_finite(values: Any, what: str, step: int | None = None) -> None:
+    if not float(np.abs(values).max()) < 3.4e38:  # a NaN fails this too
+        fault = "too large for float32" if np.isfinite(values).all() else "NaN or infinite"
+        raise RunError(f"{what} is {fault}" + ("" if step is None else f" at step {step}"))
 
 
 def check_learning(args: Args) -> None:
@@ -858,16 +1227,29 @@ def check_learning(args: Args) -> None:
         raise RunError(f"{batch}, too few for --num-minibatches {args.num_minibatches} of {least} or more")
 
 
+@torch.no_grad()
+def remake_batch(agent: Agent, buffer: RolloutBuffer, args: Args) -> Batch:
+    """For --recompute-advantages: the same transitions and stored log-probs, judged by today's critic."""
+    buffer, shape = copy(buffer), buffer.rewards.shape
+    # New arrays, since the first batch shares the old ones.
+    buffer.values = agent.value(as_rows(buffer.obs, args.device)).view(shape).cpu().numpy()
+    buffer.next_values = agent.value(as_rows(buffer.next_obs, args.device)).view(shape).cpu().numpy()
+    return make_batch(buffer, args)
+
+
 def check_ranges(args: Args) -> None:
-    for name, setting in asdict(args).items():
-        for value in setting if isinstance(setting, tuple | list) else [setting]:
+    """Settings that you add are yours to check, unless you list them above."""
+    sizes = POSITIVE_SETTINGS | _NON_NEGATIVE_SETTINGS
+    for name, setting in plain(args).items():
+        for value in setting if isinstance(setting, list) else [setting]:
             if not isinstance(value, int | float):
                 continue
             for broken, rule in [
-                (not abs(value) < 2**63, "finite and under 2^63"),
+                (value != value or (name in sizes and not value < 2**63), "finite and under 2^63"),
+                (name == "init_log_std" and not abs(value) < 40, "between -40 and 40"),
                 (name in ("gamma", "gae_lambda") and not 0 <= value <= 1, "between 0 and 1"),
                 (name in POSITIVE_SETTINGS and value <= 0, "positive"),
-                (name != "init_log_std" and value < 0, "0 or more"),
+                (name in sizes and value < 0, "0 or more"),
             ]:
                 if broken:
                     raise RunError(f"{flag(name)} must be {rule}, not {value}")
@@ -875,10 +1257,18 @@ def check_ranges(args: Args) -> None:
 
 def check_memory(args: Args, bytes_per_step: int) -> None:
     # Allocating is no test: the system promises memory freely, then kills the run when it is used.
-    needed = args.num_envs * args.num_steps * bytes_per_step
-    if sys.platform != "win32" and needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
-        sizes = f"--num-envs {args.num_envs} x --num-steps {args.num_steps}"
-        raise RunError(f"a buffer of {sizes} needs {needed / 1e9:,.1f} GB, more than this machine's memory")
+    num_envs, widths = vars(args).get("num_envs", 1), vars(args).get("hidden_sizes", ())
+    envs = f"--num-envs {num_envs} x " if "num_envs" in vars(args) else ""
+    # Rough sizes. A rollout passes through the network whole; each weight has a dozen copies, and a twin.
+    per_env = args.num_steps * (bytes_per_step + 8 * max(widths, default=0)) + 100_000
+    weights = sum(fan_in * fan_out for fan_in, fan_out in pairwise([bytes_per_step // 8, *widths]))
+    needs = {
+        f"a rollout of {envs}--num-steps {args.num_steps}": num_envs * per_env,
+        f"--hidden-sizes {' '.join(map(str, widths))}": 100 * weights,
+    }
+    for what, size in sorted(needs.items(), key=lambda need: -need[1]):
+        if sys.platform != "win32" and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+            raise RunError(f"{what} needs {size / 1e9:,.1f} GB, more than this machine's memory")
 
 
 def device_works(device: str) -> bool:
@@ -895,7 +1285,7 @@ def check_encoder() -> None:
         raise RunError("--capture-video needs an encoder: pip install imageio imageio-ffmpeg") from error
 
 
-def open_video(path: Path | None, fps: float) -> Any:
+def open_video(path: Path | None, fps: float) -> AbstractContextManager:
     if path is None:
         return nullcontext()
     with writing_to(path):
@@ -918,47 +1308,150 @@ def check_video(args: Args) -> None:
         raise RunError(f"--capture-video cannot film {args.env_id}: {error} ({hint})") from error
 
 
+def _new_args(cls: type[Args], **given: object) -> Args:
+    args = object.__new__(cls)
+    object.__setattr__(args, "_given", frozenset(given))
+    return args
+
+
+def _set_setting(args: Any, name: str, value: object) -> None:
+    if name in vars(args):
+        args._given |= {name}
+    object.__setattr__(args, name, value)
+
+
+# Args remember which settings were passed or assigned, since a saved run or a config supplies the rest.
+Args.__new__, Args.__setattr__ = _new_args, _set_setting  # type: ignore[assignment, method-assign]
+
+
 def plain(args: Args) -> dict[str, Any]:
     """The settings as JSON holds them, which is also what a checkpoint can load safely."""
-    try:
-        return json.loads(json.dumps(asdict(args), default=os.fspath))
-    except TypeError as error:
-        raise RunError(f"settings must be plain numbers, text, lists or dicts: {error}") from error
+
+    def simplify(value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray | Tensor):
+            return value.tolist()
+        return value.value if isinstance(value, Enum) else os.fspath(value)
+
+    settings = asdict(args)
+    for name, value in settings.items():
+        try:
+            settings[name] = json.loads(json.dumps(value, default=simplify))
+        except TypeError as error:
+            raise RunError(f"settings must be plain numbers, text, lists or dicts: {name}={value}") from error
+    return settings
 
 
-def to_args(settings: dict[str, Any]) -> Args:
+def to_args(settings: dict[str, Any], kind: Any = Args) -> Args:
     """The inverse of `plain`. A setting newer than the saved run takes its default."""
-    known = {name: settings.get(name, default) for name, default in plain(Args()).items()}
-    known.update({name: tuple(value) for name, value in known.items() if isinstance(value, list)})
-    return Args(**known)
+    values, hints = {}, get_type_hints(kind)
+    for setting in fields(kind):
+        name, value = setting.name, settings.get(setting.name, setting.default)
+        if setting.init and value is not setting.default:
+            try:
+                values[name] = value if value == setting.default else _as_type(value, hints[name])
+            except (TypeError, ValueError, OverflowError) as error:
+                expected = inspect.formatannotation(hints[name])
+                raise RunError(f"{flag(name)} must be {expected}, not {value!r}") from error
+    return kind(**values)
+
+
+def _as_type(value: Any, hint: Any) -> Any:
+    kind, options = get_origin(hint) or hint, get_args(hint)
+    if kind in (UnionType, Union):
+        for option in options:
+            with suppress(TypeError, ValueError):
+                return _as_type(value, option)
+    elif is_dataclass(kind):
+        return to_args(dict(value), kind)
+    elif isinstance(kind, type) and issubclass(kind, Enum | Path):
+        return kind(value)
+    elif kind in (tuple, list) and isinstance(value, list | tuple):
+        item = options[0] if len(set(options) - {...}) == 1 else Any
+        return kind(_as_type(part, item) for part in value)
+    elif kind in (int, bool) and kind(value) == value:
+        return kind(value)
+    elif kind is Literal:
+        return options[options.index(value)]
+    elif kind not in _JSON_TYPES or isinstance(value, int | float if kind is float else kind):
+        return value
+    raise ValueError(value)
+
+
+def _override(base: dict[str, Any], args: Args, given: set[str], folder: Path | None) -> Args:
+    """`base` with the given settings on top. If it is a run's, `folder` says whose."""
+    asked = plain(args)
+    settings = asked | base | {name: asked[name] for name in given}
+    if "env_kwargs" in settings and settings["env_id"] != base.get("env_id", settings["env_id"]):
+        settings["env_kwargs"] = asked["env_kwargs"]
+    elif "env_kwargs" in settings:
+        settings["env_kwargs"] = base.get("env_kwargs", {}) | asked["env_kwargs"]
+    merged = to_args(settings, type(args))
+    if folder:
+        _check_saved_code(merged, set(base) - given, folder)
+    return merged
+
+
+def _apply_config(args: Any) -> Args:
+    """The settings of a TOML file or of a run's config.json, overridden by those that were given."""
+    path, known = Path(args.config), plain(args)
+    is_runs = path.suffix.lower() == ".json"
+    try:
+        written = dict((json.loads if is_runs else tomllib.loads)(path.read_text(encoding="utf-8-sig")))
+        settings = {key.lower().replace("-", "_"): value for key, value in written.items()}
+        if len(settings) < len(written):
+            raise ValueError("it has one setting twice, in different spellings")
+        for name, value in list(settings.items()):
+            if is_runs and name in SOURCES | {"versions"}:
+                del settings[name]
+            elif name not in known:
+                guesses = "".join(f"; did you mean {guess}?" for guess in get_close_matches(name, known, 1))
+                raise ValueError(f"{SCRIPT}.py has no setting {name}{guesses}")
+            elif value == "None" and not is_runs:  # TOML has no word for it
+                settings[name] = None
+        to_args(settings, type(args))
+    except (OSError, TypeError, ValueError, RunError) as error:
+        raise RunError(f"--config {path}: {getattr(error, 'strerror', error)}") from error
+    merged = _override(settings, args, set(args._given), path.parent if is_runs else None)
+    object.__setattr__(merged, "_given", args._given | set(settings))
+    return merged
 
 
 def merge_saved_settings(args: Args, folder: str) -> Args:
     """The saved run's settings, overridden by those that were given."""
-    saved = load_checkpoint(folder, together=True)
-    old, asked, defaults = plain(to_args(saved["args"])), plain(args), plain(Args())
-    given = vars(args)["given"] | SOURCES | {name for name in asked if asked[name] != defaults[name]}
+    checkpoint = load_checkpoint(folder, together=True)
+    saved, asked, defaults = checkpoint["args"], plain(args), plain(Args())
+    if args.resume and (foreign := sorted(set(saved) - set(asked))):
+        unknown = ", ".join(map(flag, foreign))
+        raise RunError(f"this script cannot restore {unknown}: resume {folder} with the copy that wrote it")
+    old = plain(to_args(saved, type(args)))
+    changed_defaults = {name for name in defaults if asked[name] != defaults[name]}
+    given = set(attrgetter("_given")(args)) | SOURCES | changed_defaults
     if not args.resume:
         given |= FREE_SETTINGS - {"total_timesteps"}
     elif not device_works(old["device"]):
         given.add("device")
-    new = {name: asked[name] if name in given else old[name] for name in old}
-    if "env_kwargs" in new:
-        kept = old["env_kwargs"] if new["env_id"] == old["env_id"] else {}
-        new["env_kwargs"] = kept | asked["env_kwargs"]
+    merged = _override(old, args, given & set(asked), Path(folder))
 
+    new = plain(merged)
     changed = {name for name in old if old[name] != new[name]} - SOURCES - FREE_SETTINGS
-    if args.init_from and "norm_obs" in changed:
-        raise RunError(f"--norm-obs cannot change: the weights in {folder} expect {old['norm_obs']}")
-    refused = changed - ({"seed", "env_id", "env_kwargs", "max_episode_frames"} if args.eval else set())
+    for name in sorted(changed & {"norm_obs", "activation"}) if args.init_from else []:
+        raise RunError(f"{flag(name)} cannot change: the weights in {folder} expect {old[name]}")
+    refused = changed - ({"seed", *_ENV_SETTINGS} if args.eval else set())
     if refused and not args.init_from:
         changes = ", ".join(f"{flag(name)} from {old[name]} to {new[name]}" for name in sorted(refused))
         raise RunError(f"a saved run cannot change {changes}; use --init-from to start a new run from it")
-    return to_args(new)
+    return merged
+
+
+def _is_own_env(checkpoint: dict[str, Any], args: Args) -> bool:
+    saved, asked = plain(to_args(checkpoint["args"], type(args))), plain(args)
+    return all(saved[name] == asked[name] for name in _ENV_SETTINGS & set(asked))
 
 
 def prepare(args: Args, training: bool = True) -> Args:
     """Complete and check the settings, then set up torch and the random streams."""
+    if args.config is not None:
+        args = _apply_config(args)
     if training and args.eval:
         raise RunError("train() does not take eval: call evaluate(folder) or load_policy(folder)")
     sources = [folder for folder in (args.resume, args.init_from, args.eval) if folder is not None]
@@ -967,18 +1460,20 @@ def prepare(args: Args, training: bool = True) -> Args:
     same_folder = args.resume or args.eval
     if same_folder and args.run_dir and Path(args.run_dir).resolve() != Path(same_folder).resolve():
         raise RunError("--run-dir is for a new run: --resume and --eval write into the saved run's folder")
-    if args.eval_episodes == 0 and (args.eval or args.capture_video):
-        raise RunError("--eval-episodes 0 leaves nothing for --eval or --capture-video to do")
     if sources:
         args = merge_saved_settings(args, sources[0])
     check_ranges(args)
+    # NumPy's numbers become Python's. A dict reaches its user as it was given, though it is saved as JSON.
+    dicts: Any = {name: value for name, value in vars(args).items() if isinstance(value, dict)}
+    args = replace(to_args(plain(args), type(args)), **dicts)
+    if args.eval_episodes == 0 and (args.eval or args.capture_video or args.eval_every):
+        raise RunError("--eval-episodes 0 leaves nothing for --eval, --eval-every or --capture-video to do")
+    if args.stop_at_return is not None and not args.eval_every:
+        raise RunError("--stop-at-return needs --eval-every, whose evaluations it watches")
+    _check_workers(args)  # Workers: they must agree
     if not device_works(args.device):
         raise RunError(f"--device {args.device} is not available here; try --device cpu")
     check_learning(args)
-    learning = sorted(set(asdict(args)) - SOURCES - FREE_SETTINGS | {"total_timesteps"})
-    for theirs in gather(plain(args)):  # workers with different loops would wait for each other for ever
-        if differing := [flag(name) for name in learning if theirs[name] != plain(args)[name]]:
-            raise RunError(f"the workers were given different {', '.join(differing)}")
     if args.capture_video and rank() == 0:
         check_video(args)
     torch.set_num_threads(args.num_threads)
@@ -987,10 +1482,36 @@ def prepare(args: Args, training: bool = True) -> Args:
     return replace(args, total_timesteps=int(args.total_timesteps))
 
 
+@contextmanager
+def _random_streams_to_ourselves() -> Iterator[None]:
+    """Runs in threads take turns, since they would draw from the same global streams."""
+    # The lock lives beside the stream that it guards, where other scripts and copies find it too.
+    lock = vars(torch.random).setdefault("_onefile_rl_lock", threading.RLock())
+    if not lock.acquire(blocking=False):
+        notify("waiting for another thread's run to end; use processes to train side by side")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _prepared(args: Args, training: bool = True) -> Iterator[Args]:
+    with _random_streams_to_ourselves():
+        yield _resumed_if_restarted(prepare(args, training))
+
+
 def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
     random.seed(seed)  # for envs that draw from these two global streams
     np.random.seed(seed % 2**32)
+
+
+def _hash_seeds(entropy: list[int], number: int, stream: int | None = None, bits: int = 31) -> list[int]:
+    """Hashed, since seed + i would give runs 1 and 2 most streams in common. Envs in C take 31 bits."""
+    sequence = np.random.SeedSequence(entropy, spawn_key=[] if stream is None else [stream])
+    return [seed % 2**bits for seed in sequence.generate_state(number).tolist()]
 
 
 @contextmanager
@@ -1015,17 +1536,41 @@ def write_atomically(path: Path, content: bytes) -> None:
             draft.unlink(missing_ok=True)
 
 
-def load_checkpoint(folder: str | Path, together: bool = False) -> dict[str, Any]:
-    """With `together`, all workers call this and only the first needs the file."""
-    path, content = Path(folder) / "checkpoint.pt", b""
-    if rank() == 0 or not together:
-        with suppress(OSError):
-            content = path.read_bytes() or b"empty"
-    content = from_first_worker(content) if together else content
-    if not content:
-        raise RunError(f"{folder} is not a run folder, which would hold a checkpoint.pt")
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
+
+
+def _write_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> None:
+    content = io.BytesIO()
     try:
-        checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        torch.save(checkpoint, content)
+        _unpack(content.getvalue())
+    except Exception as error:  # better no new checkpoint than one that cannot be loaded
+        advice = "keep only tensors, numbers, text, lists and dicts in each state_dict()"
+        raise RunError(f"the checkpoint could not be read back, so it was not saved: {advice}") from error
+    write_atomically(folder / "checkpoint.pt", content.getvalue())
+
+
+def _unpack(content: bytes) -> dict[str, Any]:
+    # torch.load checks no CRC, and zipfile does. Repacking lets torch see only bytes that passed.
+    checked = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as saved, zipfile.ZipFile(checked, "w") as repacked:
+        for name in saved.namelist():
+            repacked.writestr(name, saved.read(name))
+    checked.seek(0)
+    return torch.load(checked, map_location="cpu", weights_only=True)
+
+
+def load_checkpoint(folder: str | Path, together: bool = False) -> dict[str, Any]:
+    path, content = Path(folder) / "checkpoint.pt", b""
+    with suppress(OSError):
+        content = path.read_bytes() or b"empty"
+    if together:  # Workers: all call this, and only the first needs the file
+        content = from_first_worker(content)
+    if not content:
+        raise RunError(f"{folder} is not a run folder, which would hold a readable checkpoint.pt")
+    try:
+        checkpoint = _unpack(content)
         version, script = int(checkpoint["format_version"]), checkpoint["script"]
     except Exception as error:  # damaged files raise errors of every type
         raise RunError(f"{path} is truncated, damaged or not a checkpoint of this project") from error
@@ -1033,7 +1578,8 @@ def load_checkpoint(folder: str | Path, together: bool = False) -> dict[str, Any
         raise RunError(f"{path} has format {version}, newer than this script's {FORMAT_VERSION}: upgrade it")
     if script != SCRIPT:
         raise RunError(f"{path} was written by {script}.py, and this is {SCRIPT}.py")
-    if missing := {"args", "global_step", "agent", "optimizer", "normalizers", "rng"} - set(checkpoint):
+    needed = {"args", "global_step", "agent", "optimizer", "normalizers", "rng"}
+    if missing := needed.union(["spaces", "extra_state"] if version > 1 else []) - set(checkpoint):
         raise RunError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}")
     return checkpoint
 
@@ -1051,10 +1597,14 @@ def restore(checkpoint: dict[str, Any], agent: Agent, normalizers: dict[str, Any
 
 
 def cloned(state: Any) -> Any:
-    """Like deepcopy for nested dicts of tensors, and cheap enough to call after every update."""
+    """Like deepcopy for nested tensors, but cheap enough for every update, and free of NumPy's numbers."""
+    if isinstance(state, Tensor):
+        return state.clone()
     if isinstance(state, dict):
         return {key: cloned(value) for key, value in state.items()}
-    return state.clone() if isinstance(state, Tensor) else state
+    if type(state) in (list, tuple):
+        return type(state)(map(cloned, state))
+    return state.item() if isinstance(state, np.generic) else state
 
 
 def create_folder(args: Args) -> Path:
@@ -1065,38 +1615,113 @@ def create_folder(args: Args) -> Path:
         folder = Path(args.run_dir or Path("runs", stem if attempt == 1 else f"{stem}-{attempt}"))
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            if not any((folder / name).exists() for name in ("checkpoint.pt", "episodes.csv")):
-                with suppress(FileExistsError):
-                    (folder / "config.json").touch(exist_ok=False)
+            files = [folder / name for name in ("config.json", "checkpoint.pt", "episodes.csv")]
+            if not any(file.exists() and file.stat().st_size for file in files):
+                with suppress(FileExistsError):  # an empty config is from a run that never saved
+                    files[0].touch(exist_ok=bool(args.run_dir))
                     break
         if args.run_dir:
             raise RunError(f"{folder} already holds a run: continue it with --resume, or change --run-dir")
     return folder
 
 
-def open_episode_log(path: Path, step: int) -> io.BufferedRandom:
-    """Lock the log against a second writer, and drop the rows that came after the checkpoint."""
-    log = path.open("a+b")
+def _lock(folder: Path, resources: ExitStack) -> None:
+    """Keep a second writer out. The lock is on the folder, since an editor may replace any file in it."""
     if sys.platform != "win32":
-        fcntl = import_module("fcntl")
+        fcntl, descriptor = import_module("fcntl"), os.open(folder, os.O_RDONLY)
+        resources.callback(os.close, descriptor)
         with suppress(OSError):  # some network file systems have no locks
             try:
-                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                log.close()
-                raise RunError(f"another process is still training in {path.parent}") from None
-    log.seek(0)
-    kept = 0
-    for row in log:
-        first = row.split(b",")[0]
-        if not row.endswith(b"\n") or (first.isdigit() and int(first) > step):
-            break
-        kept += len(row)
-    log.seek(kept)
-    log.truncate()
-    if kept == 0:
-        log.write(b"global_step,return,length\n")
-    return log
+                raise RunError(f"another process is still training in {folder}") from None
+
+
+def _tidy_log(path: Path, step: float) -> bytes:
+    """A log's rows up to `step` in our own form, however a spreadsheet or an editor has saved them."""
+    columns, kept = _LOG_COLUMNS.get(path.name, _LOG_COLUMNS["episodes.csv"]), []
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+        lines = [line for line in text.splitlines() if re.search(r"\w", line)] or [",".join(columns)]
+        top = next((i for i, line in enumerate(lines) if all(name in line.lower() for name in columns)), None)
+        if top is None:
+            raise ValueError(f"no line names the columns {', '.join(columns)}")
+        delimiter = csv.Sniffer().sniff(lines[top], ",;\t|").delimiter
+        table = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
+        names = [name.lower() for name in table[top]]
+        order = [names.index(name) for name in columns]
+        order += [i for i in range(len(names)) if i not in order]  # columns that someone added stay
+        for i, row in enumerate(table):
+            cells = [row[j] if j < len(row) else "" for j in order]
+            with suppress(ValueError):
+                whole = re.fullmatch(r"(\d+)(\.00?)?", cells[0])  # 2.000 could be two thousand
+                if whole and not any(row[len(names) :]) and all(map(math.isfinite, map(float, cells[:3]))):
+                    kept += [[int(whole[1]), *cells[1:]]] * (int(whole[1]) <= step)
+                    continue
+            is_half_written = i == len(table) - 1 and not text.endswith("\n") and not all(cells[:3])
+            if i > top and not is_half_written:  # above the header it is a title
+                raise ValueError(f"{delimiter.join(row)!r} is not a row of plain numbers, as in 1024,-7.5,9")
+    except (ValueError, csv.Error) as error:
+        raise RunError(f"cannot read {path}: {error}; repair it, and save it as UTF-8 CSV") from error
+    tidy = io.StringIO()
+    header = columns + [table[top][i] for i in order[3:]]
+    csv.writer(tidy, lineterminator="\n").writerows([header, *sorted(kept, key=itemgetter(0))])
+    return tidy.getvalue().encode()
+
+
+def open_episode_log(path: Path, step: float) -> io.BufferedRandom:
+    """Open a log for more rows, without those that came after `step`."""
+    write_atomically(path, _tidy_log(path, step))
+    return path.open("a+b")
+
+
+class _Log:
+    """A CSV file that grows, even if someone opens it and saves it again meanwhile."""
+
+    def __init__(self, path: Path, step: int) -> None:
+        self.path, self.file = path, open_episode_log(path, step)
+        self.as_left = self._stamp()
+
+    def _stamp(self) -> tuple:
+        return attrgetter("st_ino", "st_size", "st_mtime_ns")(self.path.stat()) if self.path.exists() else ()
+
+    def append(self, rows: Sequence[tuple]) -> None:
+        if self._stamp() != self.as_left:
+            self.file.close()
+            try:
+                self.file = open_episode_log(self.path, math.inf)
+            except RunError as error:
+                self.file = self.path.open("a+b")
+                self.file.write(b"\n")
+                notify(f"{error}; new rows go at its end")
+        self.file.write("".join(",".join(map(str, row)) + "\n" for row in rows).encode())
+        self.file.flush()
+        self.as_left = self._stamp()
+
+    def close(self) -> None:
+        self.file.close()
+
+
+class _EventFile(RecordWriter):
+    """Writes charts at once. TensorBoard's own thread is slower, and could not report a full disk to us."""
+
+    def add_event(self, event: Any) -> None:
+        self.write(event.SerializeToString())
+
+    def get_logdir(self) -> str:
+        return os.path.dirname(self._writer.name)
+
+
+def _open_charts(folder: Path, step: int) -> SummaryWriter:
+    while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+        time.sleep(0.05)  # TensorBoard orders its files by the second in their names
+    older = set(folder.glob("events.*"))
+    # purge_step hides whatever an interrupted run logged after its checkpoint.
+    writer: Any = SummaryWriter(str(folder.resolve()), purge_step=step + 1)
+    writer.file_writer.event_writer.close()
+    (path,) = set(folder.glob("events.*")) - older
+    writer.file_writer.event_writer = _EventFile(path.open("ab"))
+    return writer
 
 
 def start_wandb(args: Args) -> Any:
@@ -1106,7 +1731,8 @@ def start_wandb(args: Args) -> Any:
     except (ImportError, AttributeError) as error:
         raise RunError("--track needs Weights & Biases: pip install wandb") from error
     try:
-        tracker = wandb.init(project=args.wandb_project_name, entity=args.wandb_entity, config=plain(args))
+        names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.wandb_group}
+        tracker = wandb.init(**names, config=plain(args))
     except wandb.Error as error:
         raise RunError(f"--track: {error}") from error
     tracker.define_metric("*", step_metric="global_step")
@@ -1127,159 +1753,291 @@ class Progress:
             return
         self.next_time = time.monotonic() + (0.2 if self.live else 10)
         time_left = timedelta(seconds=round(max(self.budget - step, 0) / speed))
-        score = f"{np.mean(self.recent_returns):.1f}" if self.recent_returns else "-"
+        score = _format_return(fmean(self.recent_returns)) if self.recent_returns else "-"
         line = (
             f"{min(step / self.budget, 1):4.0%}  {time_left} left  return {score}  {speed:.0f} steps/s  "
             f"approx-KL {diagnostics['approx_kl']:.2g}  clip {diagnostics['clipfrac']:.2f}"
         )
         width = shutil.get_terminal_size().columns - 1
-        print(f"\r{line:{width}.{width}}" if self.live else line, end="" if self.live else "\n", flush=True)
+        _say(f"\r{line:{width}.{width}}" if self.live else line, end="" if self.live else "\n")
 
     def close(self) -> None:
         if self.live and self.next_time:
-            print()
+            self.next_time = 0.0
+            _say("")
 
 
 class Run:
-    """A run's folder, written by the first worker. Entering restores any saved state; leaving saves."""
+    """A run's folder. Entering restores any saved state; leaving, even by Ctrl-C, saves."""
 
-    def __init__(self, args: Args, agent: Agent, optimizer: torch.optim.Optimizer, envs: Envs) -> None:
+    def __init__(
+        self,
+        args: Args,
+        agent: Agent,
+        optimizer: torch.optim.Optimizer,
+        envs: Envs,
+        callback: _Callback | None = None,
+        extra_state: dict[str, Any] | None = None,
+    ) -> None:
         self.args, self.agent, self.optimizer, self.envs = args, agent, optimizer, envs
-        self.settings, self.is_writer, self.first_step = plain(args), rank() == 0, 0
+        self.callback, self.extra_state = callback, extra_state or {}
         self.kl_coef = args.penalty_coef if args.objective == "kl-penalty" else 0.0
-        if source := args.resume or args.init_from:
-            checkpoint = load_checkpoint(source, together=True)
-            restore(checkpoint, agent, envs.normalizers)
+        checkpoint = self._restore()
         if args.resume:
-            self.first_step, self.kl_coef = checkpoint["global_step"], checkpoint["kl_coef"]
-            if args.total_timesteps < min(self.first_step, checkpoint["args"]["total_timesteps"]):
-                raise RunError(f"--total-timesteps is less than the {self.first_step} steps already taken")
+            self.kl_coef = checkpoint["kl_coef"]
             if args.total_timesteps > checkpoint["args"]["total_timesteps"] and args.objective != "clip":
                 # β fell with the annealed rate, and would be no restraint now that the rate rises again.
                 self.kl_coef = max(self.kl_coef, args.penalty_coef)
-            optimizer.load_state_dict(checkpoint["optimizer"])
-            torch.set_rng_state(checkpoint["rng"])
         # Whole batches from here on, since the saved run may have had another number of workers.
         batch_size = args.num_envs * args.num_steps * num_workers()
-        self.budget = int(args.total_timesteps - (args.total_timesteps - self.first_step) % batch_size)
-        self.progress = Progress(self.budget)
-        if self.budget <= self.first_step and self.is_writer:
-            notify("the run has used its budget; a larger --total-timesteps extends it")
-        if num_workers() > 1:  # the same seed can round differently on another machine
-            for tensor in agent.state_dict().values():
-                exchange(dist.broadcast, tensor, 0)
-        if rank() > 0:  # the same weights, but each worker's own luck
-            stream = np.random.SeedSequence([args.seed, self.first_step], spawn_key=[2, rank()])
-            seed_everything(int(stream.generate_state(1)[0]))
+        self._start(int(args.total_timesteps - (args.total_timesteps - self.first_step) % batch_size))
+
+    def _restore(self) -> dict[str, Any]:
+        """Take up what --resume or --init-from names, and return its checkpoint."""
+        args, source = self.args, self.args.resume or self.args.init_from
+        self.settings, self.first_step = plain(args), 0
+        if not source:
+            return {}
+        checkpoint = load_checkpoint(source, together=True)
+        restore(checkpoint, self.agent, self.envs.normalizers)
+        _check_spaces(checkpoint, self.envs.spaces, args)
+        saved = checkpoint.get("extra_state", {})
+        if args.resume and (unmatched := ", ".join(sorted(saved.keys() ^ self.extra_state.keys()))):
+            advice = "resume with the script that wrote it, or use --init-from"
+            raise RunError(f"cannot restore {unmatched}, which only one of run and script has: {advice}")
+        for name, part in self.extra_state.items():
+            if name in saved and (args.resume or not isinstance(part, torch.optim.Optimizer)):
+                part.load_state_dict(saved[name])
+        if args.resume:
+            self.first_step = checkpoint["global_step"]
+            if args.total_timesteps < min(self.first_step, checkpoint["args"]["total_timesteps"]):
+                raise RunError(f"--total-timesteps is less than the {self.first_step} steps already taken")
+            self.optimizer.load_state_dict(checkpoint["optimizer"])
+            seed_everything(*_hash_seeds([args.seed, self.first_step], 1, stream=4))  # no stream is replayed
+            torch.set_rng_state(checkpoint["rng"])
+        return checkpoint
+
+    def _start(self, budget: int) -> None:
+        self.budget, self.progress, self.stopped = budget, Progress(budget), False
+        self.is_writer = rank() == 0  # Workers: the first logs, saves, evaluates and calls back for all
+        _start_together(self.agent, self.args.seed, self.first_step)  # Workers: from the first one's weights
+        self._noted: set[str] = set()
+        self._unsaved_best: tuple[dict[str, Any], dict[str, Any]] | None = None
+        if budget <= self.first_step:
+            self._note("the run has used its budget; a larger --total-timesteps extends it")
+        if any(re.search("Dropout|BatchNorm", type(layer).__name__) for layer in self.agent.modules()):
+            self._note("dropout and batch norm stay in eval mode, or the ratio would move with no update")
         self.take_snapshot(self.first_step)
-        envs.start(self.first_step)
+        self.envs.start(self.first_step)
+
+    def _note(self, message: str) -> None:
+        if not self.is_writer:  # Workers: once is enough
+            return
+        if message not in self._noted:
+            self._noted.add(message)
+            notify(message)
 
     def __enter__(self) -> Self:
-        args, step = self.args, self.first_step
-        if not self.is_writer:
+        if not self.is_writer:  # Workers: the others need no folder
             return self
+        args, step = self.args, self.first_step
         with ExitStack() as stack:
-            self.tracker = stack.enter_context(start_wandb(args)) if args.track else None
+            self.tracker: Any = start_wandb(args) if args.track else None
+            if self.tracker:
+                stack.push(lambda _, error, __: self.tracker.finish(exit_code=int(error is not None)))
             self.folder = Path(args.resume) if args.resume else create_folder(args)
             if self.tracker:
                 self.tracker.name = self.folder.resolve().name
             with writing_to(self.folder):
-                self.episode_log = stack.enter_context(open_episode_log(self.folder / "episodes.csv", step))
-                self.save()
-                config = json.dumps(self.settings | {"versions": library_versions()}, indent=2)
-                write_atomically(self.folder / "config.json", config.encode() + b"\n")
-                while any(self.folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
-                    time.sleep(0.05)  # TensorBoard orders its files by the second in their names
-                # purge_step hides whatever an interrupted run logged after its checkpoint.
-                self.writer = SummaryWriter(str(self.folder.resolve()), purge_step=step + 1, flush_secs=5)
-            stack.callback(self.writer.close)
+                _lock(self.folder, stack)
+                self._open_files(stack)
+                if note := _restart_note(args):  # Workers: from now on there is a run to resume
+                    note.write_bytes(os.fsencode(self.folder))
+            if not args.quiet:
+                _say(f"Training {num_workers()} x {args.env_id} from step {step}, in {self.folder}")
             self.resources = stack.pop_all()
-        print(f"Training {num_workers()} x {args.env_id} from step {step}, in {self.folder}", flush=True)
         self.start_time = time.perf_counter()
         return self
 
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        if not self.is_writer:
-            return
-        self.progress.close()
+    def _open_files(self, stack: ExitStack) -> None:
+        folder, step, best = self.folder, self.first_step, self.folder / "best"
+        names = [name for name in _LOG_COLUMNS if name == "episodes.csv" or (folder / name).exists()]
+        for name in names:  # whatever can be refused comes before whatever is changed
+            _tidy_log(folder / name, step)
+        has_best = self.args.resume and (best / "checkpoint.pt").exists()
+        self.best_return = load_checkpoint(best).get("mean_return", -math.inf) if has_best else -math.inf
         try:
-            if not isinstance(error, RunError):  # on the way to a NaN, the latest weights are suspect
-                self.save()
-        finally:
-            with suppress(OSError):  # a full disk has been reported already
-                self.resources.close()
-        print(f"The run is in {self.folder}, with a checkpoint of step {self.saved_step}", flush=True)
-        if error is not None and not isinstance(error, RunError):
-            script = globals().get("__file__", f"{SCRIPT}.py")
-            words = [script, "--resume", str(self.folder)]
-            torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={num_workers()}"]
-            command = shlex.join([sys.executable, *(torchrun if num_workers() > 1 else []), *words])
-            if int(os.environ.get("LOCAL_WORLD_SIZE", num_workers())) < num_workers():
-                command = f"repeat each machine's torchrun command, ending in {shlex.join(words)}"
-            print(f"To continue: {command}", flush=True)
+            _write_checkpoint(folder, self.snapshot)
+        except RunError:
+            if not self.args.resume:  # leave nothing that would be taken for a run
+                (folder / "config.json").unlink()
+                with suppress(OSError):
+                    folder.rmdir()
+            raise
+        self.saved_step, self.saved_time = step, time.monotonic()
+        _write_json(folder / "config.json", self.settings | {"versions": library_versions()})
+        names = list(_LOG_COLUMNS) if self.args.eval_every else names
+        self._logs = {name: stack.enter_context(closing(_Log(folder / name, step))) for name in names}
+        self.writer = stack.enter_context(_open_charts(folder, step))
 
-    def record(self, diagnostics: dict[str, float], signals: Sequence[int]) -> None:
-        """Pool one update's results for the writer, and leave together if any worker got a signal."""
-        reports = gather({"diagnostics": diagnostics, "episodes": self.envs.finished, "signals": signals})
-        self.envs.finished = sorted(tuple(episode) for report in reports for episode in report["episodes"])
-        rows = [report["diagnostics"] for report in reports]
-        means = {name: float(np.mean([row[name] for row in rows if name in row])) for name in diagnostics}
-        self.write(means)
-        for number in (number for report in reports for number in report["signals"]):
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if not self.is_writer:  # Workers: the others have nothing to save
+            return
+        with suppress(OSError), ExitStack() as stack:  # a full disk has been reported already
+            stack.callback(self._say_goodbye, error)
+            stack.push(lambda _, late, __: self.resources.__exit__(None, late or error, None) and False)
+            if type(error) is not RunError:  # on the way to a NaN, the latest weights are suspect
+                self.save()
+
+    def _say_goodbye(self, error: BaseException | None) -> None:
+        self.progress.close()
+        if not (self.folder / "checkpoint.pt").exists():
+            return
+        if not self.args.quiet:
+            _say(f"The run is in {self.folder}, with a checkpoint of step {self.saved_step}")
+        if error is not None and type(error) is not RunError:
+            words = [sys.executable, globals().get("__file__", f"{SCRIPT}.py")]
+            words += ["--resume", ("./" if str(self.folder).startswith("-") else "") + str(self.folder)]
+            if ":" in self.args.env_id:  # code that only the user can vouch for
+                words += ["--env-id", self.args.env_id]
+            if wrappers := self.settings.get("wrappers"):
+                words += ["--wrappers", *wrappers]
+            if num_workers() > 1:  # Workers: they are started by torchrun
+                torchrun = ["torch.distributed.run", "--standalone", f"--nproc-per-node={num_workers()}"]
+                words[1:1] = ["-m", *torchrun]
+            command = (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(words)
+            # Workers: other machines have commands of their own.
+            if int(os.environ.get("LOCAL_WORLD_SIZE", num_workers())) < num_workers():
+                command = f"repeat each machine's torchrun command, ending in {shlex.join(words[5:])}"
+            _say(f"To continue: {command}")
+
+    def record(self, diagnostics: dict[str, float], signals: Sequence[int] = ()) -> None:
+        """Pool one update's results for the writer. If one worker is to stop, all do."""
+        envs = self.envs
+        episodes = [(episode, envs.last_infos.pop(episode[0], {})) for episode in envs.finished]
+        rows, played, received = zip(*gather([diagnostics, episodes, signals]), strict=True)
+        envs.finished = sorted(tuple(episode) for episode, _ in chain(*played))
+        envs.last_infos = {episode[0]: info for episode, info in chain(*played)}
+        self.write({name: fmean(row[name] for row in rows if name in row) for name in diagnostics})
+        for number in chain(*received):
             raise SystemExit(128 + number)
+        self.stopped = any(gather(self.stopped))
 
     def write(self, diagnostics: dict[str, float]) -> None:
-        """Log one update and its episodes, and write a checkpoint if one is due."""
-        step = self.envs.steps
+        """Log one update and its episodes. Evaluate, call back and save, as each is due."""
+        step, last_step = self.envs.steps, self.snapshot["global_step"]
         for name, value in diagnostics.items():
             check_finite(value, f"the update's {name}", step)
         weights = torch.stack([parameter.detach().sum() for parameter in self.agent.parameters()])
         check_finite(weights.tolist(), "the loss's gradient", step)
-        if not self.is_writer:
+        if not self.is_writer:  # Workers: the rest is the writer's
             self.envs.finished.clear()
             return self.take_snapshot(step)
+        for notice in self.envs._advise(diagnostics):
+            self._note(notice)
 
         speed = (step - self.first_step) / (time.perf_counter() - self.start_time)
+        metrics = {"charts/learning_rate": self.optimizer.param_groups[0]["lr"], "charts/SPS": speed}
+        metrics |= {f"losses/{name}": value for name, value in diagnostics.items()}
         with writing_to(self.folder):
-            for end, score, length in self.envs.finished:
-                self.episode_log.write(f"{end},{score},{length}\n".encode())
-                self.log(end, {"charts/episodic_return": score, "charts/episodic_length": length})
-                self.progress.recent_returns.append(score)
-            self.envs.finished.clear()
-            self.episode_log.flush()
-            charts = {"charts/learning_rate": self.optimizer.param_groups[0]["lr"], "charts/SPS": speed}
-            self.log(step, charts | {f"losses/{name}": value for name, value in diagnostics.items()})
-            self.take_snapshot(step)
-            if time.monotonic() - self.saved_time >= self.args.checkpoint_every:
-                self.writer.flush()
-                self.save()
-        self.progress.show(step, speed, diagnostics)
+            episode_means = self._log_episodes()
+            self.log(step, metrics)
+            self.writer.flush()
+        self.take_snapshot(step)
+        if (every := self.args.eval_every) and step // every > last_step // every:
+            metrics |= self._evaluate(step)
+        if self._unsaved_best or time.monotonic() - self.saved_time >= self.args.checkpoint_every:
+            self.save(must_succeed=False)
+        if self.callback:
+            with torch.random.fork_rng(devices=[]):  # so that trying the policy does not change the training
+                policy = Policy(self.args, self.snapshot, with_env=False)
+                self.stopped |= bool(self.callback(step, metrics | episode_means, policy))
+        if not self.args.quiet:
+            self.progress.show(step, speed, diagnostics)
+
+    def _log_episodes(self) -> dict[str, float]:
+        """Returns the mean of each chart over these episodes."""
+        charts = defaultdict(list)
+        self._logs["episodes.csv"].append(self.envs.finished)
+        for end, score, length in self.envs.finished:
+            scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
+            for key, value in self.envs.last_infos.pop(end, {}).items():
+                if math.isfinite(value):
+                    scalars[f"info/{key}"] = value
+                else:
+                    self._note(f"--log-info {key}: an episode's last info has no such number")
+            self.log(end, scalars)
+            self.progress.recent_returns.append(score)
+            for tag, value in scalars.items():
+                charts[tag].append(value)
+        self.envs.finished.clear()
+        return {tag: fmean(values) for tag, values in charts.items()}
+
+    def _evaluate(self, step: int) -> dict[str, float]:
+        with torch.random.fork_rng(devices=[]), ExitStack() as undo:  # training must not notice
+            undo.callback(np.random.set_state, np.random.get_state())
+            undo.callback(random.setstate, random.getstate())
+            result = _measure(Policy(self.args, self.snapshot, with_env=False), self.snapshot, self.args)
+        mean, goal = result["mean_return"], self.args.stop_at_return
+        metrics = {"eval/mean_return": mean, "eval/std_return": result["std_return"]}
+        with writing_to(self.folder):
+            self._logs["evaluations.csv"].append([(step, *metrics.values())])
+            self.log(step, metrics)
+            self.writer.flush()
+        if mean > self.best_return:
+            self.best_return, self._unsaved_best = mean, (self.snapshot | {"mean_return": mean}, result)
+        if goal is not None and mean >= goal:
+            self.stopped = True
+            if not self.args.quiet:
+                self.progress.close()
+                _say(f"Stopping at step {step}, where the evaluation's return is {_format_return(mean)}")
+        return metrics
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
-        for tag, value in scalars.items():
-            self.writer.add_scalar(tag, value, step)
+        values = [Summary.Value(tag=tag, simple_value=float(value)) for tag, value in scalars.items()]
+        self.writer.file_writer.add_summary(Summary(value=values), step)  # one record is cheaper than many
         if self.tracker:
             self.tracker.log(scalars | {"global_step": step})
 
     def take_snapshot(self, step: int) -> None:
         """Copy the state between updates, so that an interrupt at any moment has a whole one to save."""
-        self.snapshot = {
+        self.snapshot: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "script": SCRIPT,
             "args": self.settings,
+            "spaces": self.envs.spaces,
             "global_step": step,
             "agent": cloned(self.agent.state_dict()),
             "optimizer": cloned(self.optimizer.state_dict()),
             "normalizers": {name: moments.state_dict() for name, moments in self.envs.normalizers.items()},
-            "kl_coef": self.kl_coef,
+            "extra_state": {name: cloned(part.state_dict()) for name, part in self.extra_state.items()},
+            "kl_coef": self.kl_coef,  # Workers: all have the same β
             "rng": torch.get_rng_state(),
         }
 
-    def save(self) -> None:
-        content = io.BytesIO()
-        torch.save(self.snapshot, content)
-        write_atomically(self.folder / "checkpoint.pt", content.getvalue())
-        self.saved_step, self.saved_time = self.snapshot["global_step"], time.monotonic()
+    def save(self, must_succeed: bool = True) -> None:
+        """Windows cannot replace a file that another program has open. That passes, so try again later."""
+        for attempts_left in reversed(range(20 if must_succeed else 1)):
+            try:
+                _write_checkpoint(self.folder, self.snapshot)
+                self.saved_step, self.saved_time = self.snapshot["global_step"], time.monotonic()
+                if self._unsaved_best:
+                    self._save_best(*self._unsaved_best)
+                return
+            except RunError as error:
+                if not isinstance(error.__cause__, PermissionError) or (must_succeed and not attempts_left):
+                    raise
+                self._note(f"{error}; trying again later")
+                time.sleep(0.5 if attempts_left else 0)
+
+    def _save_best(self, checkpoint: dict[str, Any], result: dict[str, Any]) -> None:
+        best = self.folder / "best"
+        with writing_to(best):
+            best.mkdir(exist_ok=True)
+        _write_checkpoint(best, checkpoint)
+        _write_json(best / "config.json", self.settings | {"versions": library_versions()})
+        _write_json(best / "eval.json", result)
+        self._unsaved_best = None
 
 
 def library_versions() -> dict[str, str]:
@@ -1291,79 +2049,116 @@ def library_versions() -> dict[str, str]:
 
 
 def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
-    """The policy saved in a run's folder. Its env is made once, to learn the spaces."""
+    """The policy saved in a run's folder. Only format 1 needs the env, to learn its spaces."""
     checkpoint = load_checkpoint(run_dir)
+    args, needs_env = replace(to_args(checkpoint["args"]), device=device), not checkpoint.get("spaces")
+    if needs_env:
+        _check_saved_code(args, _ENV_SETTINGS, Path(run_dir))
     with torch.random.fork_rng(devices=[]):  # building a network must not disturb the caller's stream
-        return Policy(replace(to_args(checkpoint["args"]), device=device), checkpoint)
+        return Policy(args, checkpoint, with_env=needs_env)
 
 
 def evaluate(run_dir: str | Path, **settings: Any) -> Policy:
     """What --eval does, as in `evaluate("runs/mine", eval_episodes=100)`. Returns the policy."""
-    return score_run(run_dir, prepare(Args(eval=str(run_dir), **settings), training=False))
+    with _prepared(Args(eval=str(run_dir), **settings), training=False) as args:
+        return score_run(run_dir, args)
 
 
+@_random_streams_to_ourselves()
 def score_run(run_dir: str | Path, args: Args) -> Policy:
-    """Play episodes with the saved policy, write eval.json, and return the policy."""
+    """Play episodes with the saved policy, write down the result, and return the policy."""
     checkpoint = load_checkpoint(run_dir)
-    policy, step = Policy(args, checkpoint), checkpoint["global_step"]
+    policy = Policy(args, checkpoint)
     if args.eval_episodes == 0:
         return policy
+    video = Path(run_dir, "videos", f"eval-{checkpoint['global_step']}.mp4") if args.capture_video else None
+    result = _measure(policy, checkpoint, args, video)
+    # A score on another env must not pass for the run's own.
+    _write_json(Path(run_dir, "eval.json" if _is_own_env(checkpoint, args) else "eval-other.json"), result)
+    if not args.quiet:
+        mean, std = (_format_return(result[name]) for name in ("mean_return", "std_return"))
+        where = f"Video: {video}\n" if video else ""
+        _say(f"{where}Evaluation: return {mean} +/- {std} over {args.eval_episodes} episodes")
+    return policy
 
+
+def _measure(
+    policy: Policy, checkpoint: dict[str, Any], args: Args, video: Path | None = None
+) -> dict[str, Any]:
     seed_everything(args.seed)
-    seeds = np.random.SeedSequence(args.seed, spawn_key=[1]).generate_state(args.eval_episodes).tolist()
-    returns = []
-    if args.capture_video:
-        video = Path(run_dir, "videos", f"eval-{step}.mp4")
-        returns += play_episodes(policy, [seeds.pop(0)], args, video)
-        print(f"Video: {video}")
+    bits = 32 if checkpoint["format_version"] == 1 else 31  # so that an old evaluation repeats
+    seeds, step = _hash_seeds([args.seed], args.eval_episodes, stream=1, bits=bits), checkpoint["global_step"]
+    returns = play_episodes(policy, [seeds.pop(0)], args, video) if video else []
     returns += play_episodes(policy, seeds, args) if seeds else []
     check_finite(returns, "an evaluation reward", step)
+    result = {
+        "mean_return": float(np.mean(returns)),
+        "std_return": float(np.std(returns)),
+        "returns": returns,
+    }
+    return result | {"global_step": step, "deterministic": args.deterministic, "settings": plain(args)}
 
-    mean, std = float(np.mean(returns)), float(np.std(returns))
-    print(f"Evaluation: return {mean:.1f} +/- {std:.1f} over {len(returns)} episodes", flush=True)
-    result = {"mean_return": mean, "std_return": std, "returns": returns, "global_step": step}
-    result |= {"deterministic": args.deterministic, "settings": plain(args)}
-    write_atomically(Path(run_dir, "eval.json"), json.dumps(result, indent=2).encode() + b"\n")
-    return policy
+
+def _parse_value(text: str) -> Any:
+    """A value of --env-kwargs: a number, JSON, true, false or None in any case, or else text."""
+    words = {"true": True, "false": False, "none": None, "null": None}
+    if text.lower() in words and text != "none":  # many envs have a mode that is called none
+        return words[text.lower()]
+    for parse in (int, float, json.loads):
+        with suppress(ValueError):
+            return parse(text)
+    if text.startswith(("[", "{")):
+        notify(f"{text} is not JSON, so the env gets it as text")
+    return text
 
 
 def parse_args(words: list[str]) -> Args:
     short_forms = {"--cuda": "--device=cuda", "--no-cuda": "--device=cpu", "--no_cuda": "--device=cpu"}
     words = [short_forms.get(word, word) for word in words]
-    if words.count("--env-kwargs") + words.count("--env_kwargs") > 1:  # tyro would keep only the last
-        sys.exit("error: give --env-kwargs once, followed by all the names and values")
-    parsed = asdict(tyro.cli(Args, args=words, description=__doc__))
-    for name, value in parsed.get("env_kwargs", {}).items():  # the text "false" would count as true
-        parsed["env_kwargs"][name] = {"true": True, "false": False}.get(str(value).lower(), value)
-    flags = {word.split("=")[0].replace("_", "-").replace("--no-", "--") for word in words}
-    return Args(**{name: value for name, value in parsed.items() if flag(name) in flags})
+    flags = [re.split("[=.]", word)[0].replace("_", "-") for word in words]
+    for name in ("--env-kwargs", "--wrappers", "--log-info"):
+        if flags.count(name) > 1:  # tyro would keep only the last
+            sys.exit(f"error: give {name} once, followed by all its values")
+    value = tyro.constructors.PrimitiveConstructorSpec(
+        1, "VALUE", lambda texts: _parse_value(texts[0]), lambda _: True, lambda value: [json.dumps(value)]
+    )
+    registry = tyro.constructors.ConstructorRegistry()
+    registry.primitive_rule(lambda annotation: value if annotation.type is Any else None)
+    args, defaults = tyro.cli(Args, args=words, description=__doc__, registry=registry), vars(Args())
+    given = {name for name, value in vars(args).items() if flag(name) in flags or value != defaults[name]}
+    given |= {name for name, value in vars(args).items() if value is False and flag(f"no_{name}") in flags}
+    object.__setattr__(args, "_given", frozenset(given))
+    return args
+
+
+def _on_stop_signals(handler: Any) -> None:
+    """Ctrl-C, a scheduler's SIGTERM, and a closed terminal unless nohup said to ignore that."""
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, handler)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, handler)
 
 
 def stop(signal_number: int, _frame: object) -> NoReturn:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)  # a second signal must not cut the save short
+    _on_stop_signals(signal.SIG_IGN)  # a second signal must not cut the save short
     raise SystemExit(128 + signal_number)
 
 
 def main() -> None:
     args = parse_args(sys.argv[1:])
     signals: list[int] = []  # only noted while workers meet, since one that left would strand the others
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda n, frame: signals.append(n) if num_workers() > 1 else stop(n, frame))
-    # TensorBoard's thread would print a traceback for a full disk, which `record` reports in one line.
-    report = threading.excepthook
-    threading.excepthook = lambda crash: None if isinstance(crash.exc_value, OSError) else report(crash)
+    _on_stop_signals(lambda n, frame: signals.append(n) if num_workers() > 1 else stop(n, frame))
     try:
         if args.eval is None:
             train(args, signals)
         elif os.environ.get("RANK", "0") == "0":
             score_run(args.eval, prepare(args, training=False))
-    except (RunError, ConnectionError, MemoryError, torch.OutOfMemoryError) as error:
+    except (RunError, MemoryError, torch.OutOfMemoryError) as error:
         sys.exit("error: " + " ".join(str(error).splitlines()))
 
 
 if __name__ == "__main__":
-    if re.search("ipykernel|kernel_launcher", sys.argv[0]):  # pasted into a notebook cell
-        print("Ready. In the next cell, try: policy = train(Args())")
-    else:
+    if "__file__" in globals():
         main()
+    else:  # pasted into a notebook cell
+        print("Ready. In the next cell, try: policy = train(Args())")
