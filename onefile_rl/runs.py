@@ -1,9 +1,12 @@
 """What a run's folder says about it: its settings, how far it got, and whether its evaluation holds."""
 
+import io
 import json
 import os
+import pickle
 import re
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -25,19 +28,30 @@ def read_json(path: Path, *keys: str) -> dict[str, Any]:
     return content
 
 
+class PlainData(pickle.Unpickler):
+    """Imports and calls nothing that a file names: each tensor, or other object, becomes an empty dict.
+
+    torch.load with weights_only would do, but takes seconds to import and 20 ms for each run.
+    """
+
+    def find_class(self, _module: str, _name: str) -> Any:
+        return lambda *_: OrderedDict()
+
+    def persistent_load(self, _storage: Any) -> None:
+        return None
+
+
 def read_checkpoint(folder: Path) -> dict[str, Any]:
+    """Its script's name, its settings and its step."""
     path = folder / "checkpoint.pt"
     if not path.is_file():
         raise CommandError(f"{folder} is not a run folder, which would hold a checkpoint.pt")
-    import torch  # slow to import, and a report of saved curves does without it
-
     try:
-        with path.open("rb") as file:  # opened once, since a live run replaces it
-            if zipfile.ZipFile(file).testzip():  # torch does not check the CRCs
-                raise zipfile.BadZipFile
-            file.seek(0)
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-        return {name: checkpoint[name] for name in ("script", "args", "global_step")}
+        with zipfile.ZipFile(path) as archive:  # which checks the CRC of the part that is read
+            (index,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            checkpoint = PlainData(io.BytesIO(archive.read(index))).load()
+        kinds = {"script": str, "args": dict, "global_step": int}
+        return {name: kind(checkpoint[name]) for name, kind in kinds.items()}
     except Exception as error:  # damaged files raise errors of every type
         raise CommandError(f"{path} is truncated, damaged or not a checkpoint of this project") from error
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -10,6 +11,7 @@ import imageio.v3 as imageio
 import markdown
 import numpy as np
 import pytest
+import torch
 from matplotlib.figure import Figure
 
 import ppo
@@ -129,6 +131,16 @@ def test_a_finished_run_shows_its_real_length_and_not_its_last_episodes(run_repo
     sizes = {"num_envs": 20, "num_steps": 1000, "total_timesteps": 20_000, "update_epochs": 1}
     train(ppo, "Probe", {"max_episode_steps": 950}, **sizes)
     assert episodes()[-1][0] == 19_000 and run_report("run")[0][0][2] == "20,000"
+
+
+def test_a_checkpoint_gives_its_step_and_runs_none_of_its_code(run_report):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, ("made",)
+
+    saved = {"script": "ppo", "args": {}, "global_step": 64, "agent": MakesFolder()}
+    torch.save(saved, write_run() / "checkpoint.pt")
+    assert run_report("run")[0][0][2] == "64" and not Path("made").exists()
 
 
 def test_small_returns_keep_their_digits(run_report):
