@@ -119,16 +119,16 @@ def quiet_exporters() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def largest_difference(graph: Graph, run: Runner, inputs: Inputs) -> float:
+def largest_difference(run: Runner, inputs: Inputs, outputs: dict[str, np.ndarray], rows: slice) -> float:
     """Refuses one over the tolerance. An output larger than 1 is judged against its size, as floats are."""
-    largest, usual = 0.0, graph.reference(graph.examples)
-    for (name, expected), output in zip(graph.reference(inputs).items(), run(inputs), strict=True):
-        actual = np.asarray(output)
+    largest, answers = 0.0, run({name: part[rows] for name, part in inputs.items()})
+    for (name, usual), answer in zip(outputs.items(), answers, strict=True):
+        actual, expected = np.asarray(answer), usual[rows]
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             forms = [f"{array.dtype} {list(array.shape)}" for array in (actual, expected)]
             raise CommandError(f"the export's {name} would be {forms[0]}, and the policy's are {forms[1]}")
-        size = np.abs(usual[name]).max(0) if expected.dtype.kind == "f" else 1
-        difference = float((np.abs(actual.astype(float) - expected) / np.maximum(size, 1)).max())
+        size = np.abs(usual).max(0, initial=1) if usual.dtype.kind == "f" else 1
+        difference = float((np.abs(actual.astype(float) - expected) / size).max())
         if not difference <= TOLERANCE:  # a NaN fails this too
             fault = f"the export's {name} differ from the policy's by {difference:.2g}, more than {TOLERANCE}"
             raise CommandError(f"{fault}, so nothing was written")
@@ -153,8 +153,8 @@ def main(words: list[str] | None = None, prog: str | None = None) -> None:
         print(f"Exporting {args.run_dir}", flush=True)
         with quiet_exporters():
             content, run = {"onnx": to_onnx, "pt2": to_pt2}[args.format](graph, list(outputs))
-        first = {name: part[:1] for name, part in graph.examples.items()}
-        difference = max(largest_difference(graph, run, inputs) for inputs in (graph.examples, first))
+        batches = (slice(None), slice(1))  # a batch of one is what most callers send
+        difference = max(largest_difference(run, graph.examples, outputs, rows) for rows in batches)
         runs.write_atomically(path, content)
         for name, part in graph.examples.items():
             print("  input ", describe(name, part.numpy()))

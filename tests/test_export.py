@@ -52,10 +52,9 @@ def own_signals(monkeypatch):
 
 def train_lively(script, **settings):
     """With weights large enough that actions vary with the observation, and reach their bounds."""
-    train(script, **settings)
+    train(script, **settings, total_timesteps=64)
     saved = checkpoint()
-    for name, weights in saved["agent"].items():
-        weights *= 150 if name in ("actor.4.weight", "actor.weight") else 1
+    saved["agent"]["actor.4.weight"] *= 150
     torch.save(saved, "run/checkpoint.pt")
     return script.load_policy("run")
 
@@ -100,11 +99,19 @@ def test_the_graph_maps_onto_every_action_space(kind):
 
 
 def test_atari_takes_frames_as_bytes(capsys):
-    policy = train_lively(ppo_atari, num_steps=2, total_timesteps=4, bf16=True)
+    policy = train(ppo_atari, num_steps=2, total_timesteps=4, ortho_init=False)
+    frames = graphs.draw_frames()["obs"][:20].flip(1, 2)
+    saved = checkpoint()
+    saved["args"]["bf16"] = True
+    # A new network gives every screen one action, unless its preferences are levelled.
+    saved["agent"]["actor.bias"] -= policy.agent.look(frames)[0].detach().mean(0) + np.log(4)
+    saved["agent"]["actor.bias"] *= 1000
+    saved["agent"]["actor.weight"] *= 1000
+    torch.save(saved, "run/checkpoint.pt")
     export.main(["run"])
     assert "checked in float32" in capsys.readouterr().err
-    policy.agent.bf16 = False
-    frames = graphs.draw_frames()["obs"][:40].flip(1, 2).numpy()
+    policy.agent.load_state_dict(saved["agent"])
+    frames = frames.numpy()
     assert_same_actions(run_onnx({"obs": frames})[0], policy, frames)
 
 
