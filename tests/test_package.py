@@ -1,5 +1,6 @@
 """The wheel is built, installed in a venv of its own, and trained from, away from the checkout."""
 
+import json
 import os
 import re
 import subprocess
@@ -12,44 +13,58 @@ from pathlib import Path
 import gymnasium as gym
 import torch
 
-import dppo
 import ppo_atari
-from helpers import ALL, LOOPBACK, ROOT, checkpoint, each, flags
+from helpers import ALL, ROOT, checkpoint, each, flags
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+# Runs each command line, and imports torch only once.
+IN_ONE_PROCESS = """
+import json, runpy, sys
+for sys.argv in json.loads(sys.argv[1]):
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as end:
+        assert not end.code, end.code
+print(sys.modules["ppo"].__file__)
+"""
 
 
-def run(*command):
+def run(*command, cwd=None, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, env=environment | LOOPBACK, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=cwd, env=environment | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-def test_the_installed_wheel_trains_with_every_command(tmp_path):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", ROOT)
-    (wheel,) = tmp_path.glob("onefile_rl-*.whl")
-    shipped = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert shipped == {f"{script.__name__}.py" for script in ALL}
+def build_wheel():
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd(), cwd=ROOT)
+    (wheel,) = Path.cwd().glob("onefile_rl-*.whl")
+    return wheel
 
-    venv.create("venv", symlinks=True)
-    commands, (packages,) = tmp_path / "venv/bin", tmp_path.glob("venv/lib/*/site-packages")
-    python = commands / "python"
+
+def install(requirement, name="venv"):
+    """Into a new venv. Returns its folders of commands and of packages."""
+    venv.create(name, symlinks=True)
+    commands, (packages,) = Path.cwd() / name / "bin", Path.cwd().glob(f"{name}/lib/*/site-packages")
     # Borrow the libraries that are here already, rather than download torch again.
     (packages / "libraries.pth").write_text(str(Path(torch.__file__).parents[1]))
-    run(python, "-m", "pip", "install", "--no-index", f"{wheel}[mujoco,atari,video,wandb,report]")
+    run(commands / "python", "-m", "pip", "install", "--no-index", "--no-build-isolation", requirement)
+    return commands, packages
 
-    for script in ALL:
-        name = script.__name__
-        launcher = [commands / name.replace("_", "-")]
-        if script is dppo:
-            torchrun = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-            launcher = [python, "-m", *torchrun, "--nproc-per-node", "2", "-m", "dppo"]
-        run(*launcher, *flags(script, run_dir=name))
+
+def test_the_installed_wheel_trains_with_every_command():
+    wheel = build_wheel()
+    shipped = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    package = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("onefile_rl/*.py")}
+    assert shipped == package | {f"{script.__name__}.py" for script in ALL}
+
+    commands, packages = install(f"{wheel}[mujoco,atari,video,wandb]")
+    launchers = {script.__name__: commands / script.__name__.replace("_", "-") for script in ALL}
+    launchers["dppo"] = packages / "dppo.py"  # where `torchrun -m dppo` finds it
+    lines = [[str(launchers[script.__name__]), *flags(script, run_dir=script.__name__)] for script in ALL]
+    assert run(commands / "python", "-c", IN_ONE_PROCESS, json.dumps(lines)).endswith(f"{packages}/ppo.py\n")
+    for name in launchers:
         assert checkpoint(name)["script"] == name and checkpoint(name)["global_step"] >= 128
-
-    program = "import ppo; from ppo import Args, train; train(Args(total_timesteps=512)); print(ppo.__file__)"
-    assert run(python, "-c", program).splitlines()[-1] == str(packages / "ppo.py")
 
 
 @each(*ALL)

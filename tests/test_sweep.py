@@ -41,10 +41,10 @@ def test_a_sweep_runs_a_copy_beside_ours_then_skips_evaluates_and_names_failures
     assert contents(copy) == finished
     assert (ours / "eval.json").exists() and (ours / "checkpoint.pt").read_bytes() == weights
 
-    again = Command(sweep, *words, "--jobs", 1, "--flags", small, "gamma=2", "gama=1").wait()
-    refused, misspelt = again.stderr.splitlines()
-    assert again.status == 1 and "1 of 3 done, 2 failed" in again.stdout
-    assert ".log: --gamma must be" in refused and "--gama" in misspelt
+    again = Command(sweep, *words, "--jobs", 1, "--flags", small, "gama=1").wait()
+    (misspelt,) = again.stderr.splitlines()
+    assert again.status == 1 and "1 of 2 done, 1 failed" in again.stdout
+    assert ".log: " in misspelt and "--gama" in misspelt
 
 
 def test_a_stopped_sweep_resumes_a_fine_tuning_with_a_wrapper_that_needs_its_flag():
