@@ -22,6 +22,7 @@ from onefile_rl.workers import Pool, Worker
 
 FIRST_SEED = 10_000  # each trial has its own seed, so that no setting wins by suiting one
 EVALUATIONS = 10  # in a trial, unless --eval-every is given
+JOURNAL_START = b'{"op_code":'
 PATIENCE = 5  # failed trials, with none that worked, after which the fault is not in the settings
 
 
@@ -34,6 +35,10 @@ def open_study(storage: str, name: str, prune_after: int) -> optuna.Study:
         place: Any = storage
         if "://" not in storage:
             Path(storage).parent.mkdir(parents=True, exist_ok=True)
+            with open(storage, "a+b") as file:  # Optuna would append to any short file before it read it
+                file.seek(0)
+                if not JOURNAL_START.startswith(file.read(len(JOURNAL_START))):
+                    raise ValueError("it is not Optuna's journal; name a new file, or a database by its URL")
             place = optuna.storages.JournalStorage(JournalFileBackend(storage, JournalFileOpenLock(storage)))
         return optuna.create_study(
             storage=place, study_name=name, direction="maximize", pruner=pruner, load_if_exists=True

@@ -96,6 +96,13 @@ def test_failed_trials_are_named_and_use_up_nothing(capsys):
     assert complete == [{"env-kwargs": "fault none"}] * 2
 
 
+def test_a_file_that_is_no_study_is_left_alone():
+    Path("notes.txt").write_text("mine\n")
+    with pytest.raises(SystemExit, match="^error: cannot open the study in notes.txt: it is not Optuna's"):
+        tune.main(words("--storage", "notes.txt"))
+    assert Path("notes.txt").read_text() == "mine\n"
+
+
 @each(*ALL)
 def test_a_default_space_varies_settings_that_its_script_accepts(script):
     space = search_space.read_space((), script, ["--learning-rate", "1"])
