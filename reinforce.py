@@ -741,7 +741,7 @@ class Policy(nn.Module):
         """`with_env` makes the env, and checks it. Otherwise the saved spaces serve."""
         super().__init__()
         self.translator = Translator(args, None if with_env else checkpoint["spaces"])
-        self.agent, self.device = make_agent(self.translator, args), args.device
+        self.agent, self.device = make_agent(self.translator, replace(args, ortho_init=False)), args.device
         restore(checkpoint, self.agent, {"obs": self.translator.moments})
         _check_spaces(checkpoint, self.translator.spaces, args)
 
@@ -951,7 +951,7 @@ def _new_args(cls: type[Args], **given: object) -> Args:
 
 
 def _set_setting(args: Any, name: str, value: object) -> None:
-    if name in vars(args):
+    if name in vars(args) and name != "_given":
         args._given |= {name}
     object.__setattr__(args, name, value)
 
@@ -1436,6 +1436,7 @@ class Run:
                 part.load_state_dict(saved[name])
         if args.resume:
             self.first_step = checkpoint["global_step"]
+            self.settings["init_from"] = checkpoint["args"].get("init_from")  # where the run came from
             if args.total_timesteps < min(self.first_step, checkpoint["args"]["total_timesteps"]):
                 raise RunError(f"--total-timesteps is less than the {self.first_step} steps already taken")
             self.optimizer.load_state_dict(checkpoint["optimizer"])

@@ -1,10 +1,12 @@
 """Probe envs, each small enough that the right answer is known. Use them as `envs:Name-v0`."""
 
 import os
+import random
 import time
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 
 
@@ -207,13 +209,13 @@ class Faulty(Probe):
         fault = self.fault if self.total_steps == self.at else None
         if fault == "crash":
             raise ZeroDivisionError("a bug in the user's env")
-        if fault == "kill":
+        if fault == "kill" and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
             os.kill(os.getpid(), 9)
         if fault == "hang":
             print("hanging", flush=True)
             time.sleep(600)
         obs = obs + np.float32(np.inf if fault == "observation" else 0)
-        return obs, {"reward": np.nan, "huge": 1e30}.get(fault, reward), *rest
+        return obs, {"reward": np.nan, "huge": 1e30, "vast": 1e300}.get(fault, reward), *rest
 
 
 class OldApi(Probe):
@@ -288,6 +290,59 @@ class Masked(Bandit):
         )
 
 
-LIMITS = {Chain: 5, FiveSteps: 5, Bandit: 1, Noise: 8, Faulty: 10, OldApi: 10}
-for probe in (Probe, Target, Sees, Replay, TwoSteps, Sloppy, Square, Masked, *LIMITS):
+class Shows(Bandit):
+    """Declares `space` and shows `value`, whether or not it fits."""
+
+    space, value = unit_box(1), [0]
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = self.space
+
+    def observe(self):
+        return self.value
+
+
+class GlobalNoise(Probe):
+    """Pays from the three global generators."""
+
+    def pay(self, action):
+        return np.random.rand() + random.random() + torch.rand(1).item()
+
+
+class Learner(Probe):
+    """Trains a weight of its own at each step, and pays its value."""
+
+    def reset(self, **options):
+        self.weight = torch.zeros(1, requires_grad=True)
+        return super().reset(**options)
+
+    def pay(self, action):
+        (self.weight - 1).square().sum().backward()
+        with torch.no_grad():
+            self.weight -= 0.25 * self.weight.grad
+        self.weight.grad = None
+        return self.weight.item()
+
+
+class Cue(Probe):
+    """Shows a side at the start, and pays for naming it on the third step. Its info tells of success."""
+
+    def observe(self):
+        if self.t == 0:
+            self.side = int(self.np_random.integers(2))
+        return np.float32([(2 * self.side - 1) * (self.t == 0)])
+
+    def step(self, action):
+        obs = super().step(action)[0]
+        success = self.t == 3 and (np.sum(action) > 0) == self.side
+        return obs, float(success), self.t == 3, False, {"is_success": success, "t": self.t}
+
+
+def make_bandit(prize=1.0):
+    return Bandit(prize=prize)
+
+
+LIMITS = {Chain: 5, FiveSteps: 5, Bandit: 1, Noise: 8, Faulty: 10, OldApi: 10, GlobalNoise: 4, Learner: 2}
+for probe in (Probe, Target, Sees, Replay, TwoSteps, Sloppy, Square, Masked, Shows, Cue, *LIMITS):
     gym.register(f"{probe.__name__}-v0", probe, max_episode_steps=LIMITS.get(probe))

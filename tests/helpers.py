@@ -3,6 +3,8 @@
 import contextlib
 import csv
 import dataclasses
+import importlib.util
+import json
 import multiprocessing
 import os
 import runpy
@@ -38,11 +40,11 @@ def each(*scripts):
 
 def small_settings(script, probe=None, env_kwargs=None, **overrides):
     """Settings for two quick updates. `probe` names an env of tests/envs.py."""
-    continuous = script in (ppo_continuous, dppo)
+    continuous = script.SCRIPT in ("ppo_continuous", "dppo")
     settings = {"env_id": "Pendulum-v1" if continuous else "CartPole-v1", "total_timesteps": 128}
     settings |= {"num_envs": 2, "num_steps": 32, "num_minibatches": 2, "update_epochs": 2}
     settings |= {"eval_episodes": 0, "num_threads": 1, "device": "cpu", "env_kwargs": env_kwargs or {}}
-    if script is reinforce:
+    if script.SCRIPT == "reinforce":
         settings["num_steps"] = 64
     if script is ppo_atari:
         settings |= {"env_id": "BreakoutNoFrameskip-v4", "update_epochs": 1}
@@ -62,6 +64,23 @@ def train(script, *args, run_dir="run", **kwargs):
     return script.train(small_args(script, *args, run_dir=run_dir, **kwargs))
 
 
+def run_with(script, *words):
+    return script.train(script.parse_args([str(word) for word in words]))
+
+
+def edited(script, *replacements):
+    """A copy of a script with each (old, new) replaced, imported from copied.py in the test's folder."""
+    source = Path(script.__file__).read_text()
+    for old, new in replacements:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    Path("copied.py").write_text(source)
+    spec = importlib.util.spec_from_file_location("copied", "copied.py")
+    sys.modules["copied"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["copied"])
+    return sys.modules["copied"]
+
+
 def flags(script, *args, run_dir="run", **kwargs):
     """`small_settings` as command-line words."""
     words = []
@@ -71,6 +90,8 @@ def flags(script, *args, run_dir="run", **kwargs):
             words.append(f"--{name}" if value else f"--no-{name}")
         elif isinstance(value, dict):
             words += [f"--{name}", *(str(word) for pair in value.items() for word in pair)]
+        elif isinstance(value, tuple):
+            words += [f"--{name}", *map(str, value)]
         elif value is not None:
             words += [f"--{name}", str(value)]
     return words
@@ -110,6 +131,10 @@ def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in tensors])
 
 
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
 def checkpoint(folder="run"):
     return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)
 
@@ -134,7 +159,7 @@ def logged(tag, folder="run"):
 
 
 def contents(folder="run"):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 def wait_for(condition, seconds=120):

@@ -14,7 +14,7 @@ import ppo
 import ppo_continuous
 import reinforce
 import trpo
-from helpers import MLP, MLP_PPO, VECTORIZED, curves, each, episodes, rollout, train
+from helpers import MLP, VECTORIZED, curves, each, episodes, rollout, train
 
 
 def learnt_value(script, probe, state, env_kwargs=None, **settings):
@@ -33,18 +33,18 @@ def learnt_value(script, probe, state, env_kwargs=None, **settings):
     return policy.agent.value(torch.tensor([state], dtype=torch.float32)).item()
 
 
-@each(*MLP_PPO, trpo)
+@each(ppo, trpo)
 @pytest.mark.parametrize("reuse_array", [False, True])
 def test_departure_time_limits(script, reuse_array):
     assert learnt_value(script, "Chain", [0, 1], {"reuse_array": reuse_array}) == approx(10, abs=0.3)
 
 
-@each(*MLP_PPO, trpo)
+@each(ppo, trpo)
 def test_without_the_bootstrap_a_time_limit_is_an_ending(script):
     assert learnt_value(script, "Chain", [0, 1], bootstrap_timeouts=False) == approx(2.3, abs=0.5)
 
 
-@each(*MLP_PPO, trpo)
+@each(ppo, trpo)
 def test_termination_wins_over_a_time_limit_on_the_same_step(script):
     assert learnt_value(script, "FiveSteps", [0, 0, 0, 0, 1, 0]) == approx(1, abs=0.1)
 
@@ -93,13 +93,12 @@ def test_rollouts_that_finish_no_episode_log_no_nan(script, capsys):
     assert "nan" not in capsys.readouterr().out
 
 
-@each(ppo, trpo, reinforce)
-def test_evaluation_cuts_an_endless_episode_and_says_how_to_set_a_limit(script, capsys):
-    train(script, "Probe", eval_episodes=1)
+def test_evaluation_cuts_an_endless_episode_and_says_how_to_set_a_limit(capsys):
+    train(ppo, "Probe", eval_episodes=1)
     assert json.loads(Path("run/eval.json").read_text())["returns"] == [10_000]
     assert "cut at 10000 steps; set a limit with --env-kwargs max_episode_steps" in capsys.readouterr().err
-    script.evaluate("run", env_kwargs={"max_episode_steps": 7})
-    assert json.loads(Path("run/eval.json").read_text())["returns"] == [7] * 10
+    ppo.evaluate("run", env_kwargs={"max_episode_steps": 7})
+    assert json.loads(Path("run/eval-other.json").read_text())["returns"] == [7] * 10
     assert capsys.readouterr().err == ""
 
 

@@ -42,7 +42,7 @@ def test_the_atari_policy_plays_as_its_page_says(capsys):
     names = {}
     exec(blocks("docs/atari.md", "python")[0], names)
     assert capsys.readouterr().out.endswith(f"score: {names['envs'].finished[0][1]}\n")
-    for wrong in (names["envs"].obs, names["envs"].obs[0] / 255):
+    for wrong in (names["envs"].obs[:, 0], names["envs"].obs[0] / 255):
         with pytest.raises(ppo_atari.RunError, match="takes uint8 frames"):
             names["policy"](wrong)
 
@@ -58,7 +58,9 @@ def test_links_and_flags_exist(page):
         assert (page.parent / target).exists(), target
     known = {ppo.flag(name) for script in ALL for name in vars(script.Args())}
     known |= {"--cuda", "--help", "--node-rank", "--master-addr"}
-    tools = "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py"))
+    tools = "".join(
+        path.read_text() for path in [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("onefile_rl/*.py")]
+    )
     known |= {ppo.flag(name) for name in re.findall(r"^    (\w+): ", tools, re.MULTILINE)}
     assert {name.replace("--no-", "--") for name in re.findall(r"`(--[\w-]+)", text)} <= known
 

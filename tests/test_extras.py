@@ -1,4 +1,4 @@
-"""The optional parts: video, Weights & Biases and --compile."""
+"""The optional parts: video, and Weights & Biases."""
 
 import json
 from pathlib import Path
@@ -6,57 +6,50 @@ from pathlib import Path
 import imageio
 import numpy as np
 import pytest
-import torch
+import wandb
 
 import ppo
 import ppo_atari
 import ppo_continuous
-import reinforce
-from helpers import Command, each, flags, logged, saved_weights, train
+from helpers import Command, each, flags, logged, train
+
+OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
-@each(ppo, ppo_continuous, reinforce, ppo_atari)
+@each(ppo, ppo_continuous, ppo_atari)
 def test_video_shows_the_evaluation_in_colour_with_no_screen(script, monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     kwargs = {"max_episode_steps": 20}
-    Command(script, *flags(script, None, kwargs, eval_episodes=2, capture_video=True)).succeeds()
+    limit = {"max_episode_frames": 200} if script is ppo_atari else {}
+    Command(script, *flags(script, None, kwargs, eval_episodes=2, capture_video=True, **limit)).succeeds()
     filmed = json.loads(Path("run/eval.json").read_text())["returns"]
     (video,) = Path("run/videos").iterdir()
     frames = np.array(imageio.mimread(video, memtest=False), int)
     assert np.abs(frames[-1] - frames[0]).max() > 50, "nothing moves"
     assert np.ptp(frames[0], axis=2).max() > 50, "nothing has colour"
-    assert len(frames) == {ppo_continuous: 20, ppo_atari: len(frames)}.get(script, filmed[0])
+    # An Atari step takes 4 of the 200 frames, after up to 30 idle ones.
+    assert len(frames) in {ppo: [filmed[0]], ppo_continuous: [20], ppo_atari: range(42, 51)}[script]
     script.evaluate("run", eval_episodes=2)
     assert json.loads(Path("run/eval.json").read_text())["returns"] == filmed
 
 
 def test_track_mirrors_the_logs_to_wandb():
-    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(Path.cwd())}
-    Command(ppo, *flags(ppo, track=True, wandb_project_name="my-project"), **offline).succeeds()
+    words = flags(ppo, track=True, wandb_project_name="my-project", wandb_group="my-group")
+    Command(ppo, *words, HOME=str(Path.cwd()), **OFFLINE).succeeds()
     (record,) = Path("wandb").glob("offline-run-*/*.wandb")
     content = record.read_bytes()
-    assert all(word in content for word in (b"my-project", b"losses/approx_kl", b"charts/episodic_return"))
+    assert all(word in content for word in (b"my-project", b"my-group", b"approx_kl", b"episodic_return"))
     assert str(logged("losses/entropy")[-1]).encode()[:7] in content
 
 
-@each(ppo, ppo_continuous)
-def test_compiling_changes_no_result_and_annealing_compiles_nothing_more(script):
-    settings = {"anneal_clip": True, "total_timesteps": 256, "learning_rate": 0.003, "clip_coef": 0.02}
-    train(script, run_dir="eager", **settings)
-    torch._dynamo.reset()
-    script.compiled.cache_clear()
-    torch._dynamo.utils.counters.clear()
-    train(script, compile=True, **settings)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # the compiler's check, and the update
-    assert max(logged("losses/clipfrac")) > 0
-    assert logged("losses/approx_kl") == pytest.approx(logged("losses/approx_kl", "eager"), rel=0.01)
-    torch.testing.assert_close(saved_weights(), saved_weights("eager"), atol=1e-4, rtol=0)
-
-
-def test_compile_says_when_there_is_no_compiler():
-    no_compiler = "from torch._inductor import config; config.cpp.cxx = ('no-such-compiler',)"
-    command = Command(
-        ppo, "--compile", setup=no_compiler, TORCHINDUCTOR_CACHE_DIR=str(Path("cache").resolve())
-    )
-    command.is_refused("--compile needs a working C++ compiler")
-    assert not Path("runs").exists()
+def test_wandb_is_told_of_a_crash(monkeypatch):
+    for name, value in OFFLINE.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    endings, finish = [], wandb.Run.finish
+    monkeypatch.setattr(wandb.Run, "finish", lambda run, exit_code: endings.append(exit_code) or finish(run))
+    train(ppo, run_dir="fine", track=True)
+    with pytest.raises(ZeroDivisionError):
+        train(ppo, "Faulty", {"fault": "crash", "at": 40}, track=True)
+    wandb.teardown()
+    assert endings == [0, 1]

@@ -11,7 +11,7 @@ import ppo_atari
 import ppo_continuous
 import reinforce
 import trpo
-from helpers import ALL, MLP, VECTORIZED, Command, checkpoint, contents, each, flags, saved_weights, train
+from helpers import ALL, VECTORIZED, Command, checkpoint, contents, each, flags, saved_weights, train
 
 BAD_SETTINGS = [
     ({"gamma": 1.5}, "--gamma must be between 0 and 1"),
@@ -37,8 +37,7 @@ def test_bad_settings_are_refused_and_leave_no_folder(script):
     assert os.listdir() == []
 
 
-@each(*MLP)
-def test_a_misspelt_env_or_argument_is_named(script):
+def test_a_misspelt_env_or_argument_is_named():
     for settings, message in [
         ({"env_id": "CartPol-v1"}, "Did you mean: `CartPole`"),
         ({"env_id": "nowhere:Thing-v0"}, "No module named 'nowhere'"),
@@ -48,17 +47,16 @@ def test_a_misspelt_env_or_argument_is_named(script):
         ({"env_id": "a:b:c"}, "neither Name-v0 nor module:Name-v0"),
         ({"env_id": "Pendulum-v1", "env_kwargs": {"gravity": 12}}, "unexpected keyword argument 'gravity'"),
     ]:
-        with pytest.raises(script.RunError, match=message):
-            train(script, **settings)
+        with pytest.raises(ppo.RunError, match=message):
+            train(ppo, **settings)
     assert os.listdir() == []
 
 
-@each(*ALL)
-def test_the_command_line_prints_one_line(script):
-    refused = Command(script, "--gamma", "1.5").is_refused("--gamma")
+def test_the_command_line_prints_one_line():
+    refused = Command(ppo, "--gamma", "1.5").is_refused("--gamma")
     assert refused.stdout == "" and len(refused.stderr.splitlines()) == 1
-    assert script.parse_args(["--total-timesteps", "1e6"]).total_timesteps == 1_000_000
-    assert [script.parse_args([word]).device for word in ("--cuda", "--no-cuda")] == ["cuda", "cpu"]
+    assert ppo.parse_args(["--total-timesteps", "1e6"]).total_timesteps == 1_000_000
+    assert [ppo.parse_args([word]).device for word in ("--cuda", "--no-cuda")] == ["cuda", "cpu"]
 
 
 @each(*VECTORIZED)
@@ -87,7 +85,7 @@ def test_a_missing_package_is_named_before_training(script, module, words, advic
     assert not Path("runs").exists()
 
 
-@each(*MLP)
+@each(ppo, reinforce)
 @pytest.mark.parametrize("fault", ["reward", "observation"])
 def test_a_non_finite_env_value_stops_the_run_and_keeps_the_last_checkpoint(script, fault):
     step, saved = (100, 70) if script is reinforce else (200, 192)
@@ -96,29 +94,28 @@ def test_a_non_finite_env_value_stops_the_run_and_keeps_the_last_checkpoint(scri
     assert checkpoint()["global_step"] == saved and saved_weights().isfinite().all()
 
 
-@each(*VECTORIZED)
+@each(ppo, trpo)
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint(script):
     settings = {"norm_reward": False, "total_timesteps": 512, "checkpoint_every": 0}
     Command(script, *flags(script, "Faulty", {"fault": "huge"}, **settings)).is_refused("loss", "at step 256")
     assert checkpoint()["global_step"] == 192 and saved_weights().isfinite().all()
 
 
-@pytest.mark.parametrize("script, settings", [(ppo, {}), (ppo, {"async_envs": True}), (reinforce, {})])
+@pytest.mark.parametrize("script, settings", [(ppo, {}), (ppo, {"async_envs": True})])
 def test_a_bug_in_the_users_env_keeps_its_traceback_and_the_progress_so_far(script, settings):
     command = Command(
         script, *flags(script, "Faulty", {"fault": "crash"}, total_timesteps=512, **settings)
     ).wait()
     assert command.status == 1 and "a bug in the user's env" in command.stderr
     assert 'envs.py", line' in command.stderr
-    assert checkpoint()["global_step"] == (70 if script is reinforce else 192)
+    assert checkpoint()["global_step"] == 192
 
 
-@each(*ALL)
-def test_an_existing_run_is_never_overwritten(script):
-    train(script)
+def test_an_existing_run_is_never_overwritten():
+    train(ppo)
     before = contents()
-    with pytest.raises(script.RunError, match="already holds a run"):
-        train(script)
+    with pytest.raises(ppo.RunError, match="already holds a run"):
+        train(ppo)
     assert contents() == before
 
 
@@ -127,9 +124,8 @@ class Payload:
         return (os.mkdir, ("unpickled",))
 
 
-@each(*ALL)
-def test_a_bad_checkpoint_is_named_and_left_alone(script):
-    train(script)
+def test_a_bad_checkpoint_is_named_and_left_alone():
+    train(ppo)
     path, good = Path("run/checkpoint.pt"), checkpoint()
     whole = path.read_bytes()
     for spoil, message in [
@@ -137,27 +133,26 @@ def test_a_bad_checkpoint_is_named_and_left_alone(script):
         (lambda: path.write_bytes(b""), "truncated"),
         (lambda: torch.save(good | {"extra": Payload()}, path), "not a checkpoint of this project"),
         (lambda: torch.save(good | {"script": "other"}, path), "written by other.py"),
-        (lambda: torch.save(good | {"format_version": 2}, path), "format 2, newer"),
+        (lambda: torch.save(good | {"format_version": 3}, path), "format 3, newer"),
     ]:
         spoil()
         before = contents()
         for use in (
-            script.load_policy,
-            script.evaluate,
-            lambda folder: script.train(script.Args(resume=folder)),
+            ppo.load_policy,
+            ppo.evaluate,
+            lambda folder: ppo.train(ppo.Args(resume=folder)),
         ):
-            with pytest.raises(script.RunError, match=message):
+            with pytest.raises(ppo.RunError, match=message):
                 use("run")
         assert contents() == before
     assert not Path("unpickled").exists()
 
 
-@each(ppo, ppo_continuous)
-def test_a_full_disk_keeps_the_previous_checkpoint(script):
-    train(script)
+def test_a_full_disk_keeps_the_previous_checkpoint():
+    train(ppo)
     before = contents()["checkpoint.pt"]
     no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
-    Command(script, "--resume", "run", "--total-timesteps", 256, setup=no_room).is_refused("checkpoint.pt")
+    Command(ppo, "--resume", "run", "--total-timesteps", 256, setup=no_room).is_refused("checkpoint.pt")
     assert contents()["checkpoint.pt"] == before and "checkpoint.pt.tmp" not in contents()
 
 

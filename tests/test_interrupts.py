@@ -11,7 +11,7 @@ import ppo
 import ppo_continuous
 import reinforce
 import trpo
-from helpers import Command, checkpoint, curves, each, episodes, flags, wait_for
+from helpers import Command, checkpoint, curves, episodes, flags, wait_for
 
 BUDGET = 640
 
@@ -48,17 +48,21 @@ MOMENTS = {
     "later rollout": die_in("envs.Probe.step", 300),
     "update": die_in("torch.nn.utils.clip_grad_norm_", 7),
     "logged but not saved": die_in("torch.utils.tensorboard.SummaryWriter.flush", 3),
-    "just saved": die_in("os.replace", 5),
+    "just saved": die_in("os.replace", 6),
     # The kernel kills the process when the checkpoint, grown by Adam's state, is partly written.
     "mid-write": "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n"
     "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
     "resource.setrlimit(resource.RLIMIT_FSIZE, (55_000,) * 2)",
-    "written but not renamed": die_in("os.fsync", 5),
+    "written but not renamed": die_in("os.fsync", 6),
 }
 
 
-@each(ppo, ppo_continuous, trpo, reinforce)
-@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize(
+    "script, moment",
+    [(ppo, moment) for moment in MOMENTS]
+    + [(other, "update") for other in (ppo_continuous, trpo, reinforce)],
+    ids=lambda value: getattr(value, "__name__", value),
+)
 def test_a_killed_run_resumes_to_its_budget(script, moment):
     killed = Command(script, *words(script, checkpoint_every=0), setup=MOMENTS[moment]).wait()
     assert killed.status in (-signal.SIGKILL, -signal.SIGXFSZ) and checkpoint()["global_step"] < BUDGET
@@ -88,9 +92,15 @@ def has_ended(process):
         return True
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
 @pytest.mark.parametrize(
-    "script, settings", [(ppo, {}), (ppo_continuous, {"async_envs": True}), (trpo, {}), (reinforce, {})]
+    "script, settings, number",
+    [
+        (ppo, {}, signal.SIGINT),
+        (ppo, {"async_envs": True}, signal.SIGHUP),
+        (ppo_continuous, {"async_envs": True}, signal.SIGINT),
+        (trpo, {"async_envs": True}, signal.SIGTERM),
+        (reinforce, {}, signal.SIGTERM),
+    ],
 )
 def test_a_signal_saves_at_once_and_prints_a_command_that_resumes(script, settings, number):
     command = stuck_run(script, **settings)

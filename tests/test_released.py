@@ -17,6 +17,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 FILES = ["ppo", "ppo_continuous", "ppo_atari", "trpo", "reinforce", "variants/dppo"]
 FILES += ["benchmarks/sweep", "benchmarks/report"]
@@ -79,7 +80,8 @@ def record(module):
 def find(module_name, name):
     found = importlib.import_module(module_name)
     for part in name.split("."):
-        found = getattr(found, part)
+        is_module = isinstance(found, type) and issubclass(found, torch.nn.Module)
+        found = getattr(found, "forward" if is_module and part == "__call__" else part)
     return found
 
 

@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -23,8 +21,8 @@ import trpo
 from helpers import (
     ALL,
     MLP,
+    ROOT,
     TESTS,
-    VECTORIZED,
     Command,
     checkpoint,
     contents,
@@ -33,17 +31,11 @@ from helpers import (
     episodes,
     flags,
     logged,
+    read_json,
+    run_with,
     saved_weights,
     train,
 )
-
-
-def run_with(script, *words):
-    return script.train(script.parse_args([str(word) for word in words]))
-
-
-def read_json(path):
-    return json.loads(Path(path).read_text())
 
 
 @each(*ALL)
@@ -120,28 +112,26 @@ def test_resuming_restores_everything_that_learning_depends_on(script):
     assert episodes() == episodes("straight")
 
 
-@each(*MLP)
-def test_resuming_a_finished_run_says_so_and_changes_no_weight(script, capsys):
-    train(script)
+def test_resuming_a_finished_run_says_so_and_changes_no_weight(capsys):
+    train(ppo)
     before = saved_weights()
-    script.train(script.Args(resume="run"))
+    ppo.train(ppo.Args(resume="run"))
     assert torch.equal(saved_weights(), before) and "used its budget" in capsys.readouterr().err
 
 
-@each(*MLP)
-def test_resume_refuses_to_change_the_learning_even_back_to_a_default(script):
-    train(script, gamma=0.9)
+def test_resume_refuses_to_change_the_learning_even_back_to_a_default():
+    train(ppo, gamma=0.9)
     before = contents()
-    with pytest.raises(script.RunError, match="--gamma from 0.9 to 0.99; use --init-from"):
-        run_with(script, "--resume", "run", "--gamma=0.99")
-    with pytest.raises(script.RunError, match="--ortho-init.*--init-from"):
-        run_with(script, "--resume", "run", "--no_ortho_init")
-    with pytest.raises(script.RunError, match="already taken"):
-        script.train(script.Args(resume="run", total_timesteps=64))
+    with pytest.raises(ppo.RunError, match="--gamma from 0.9 to 0.99; use --init-from"):
+        run_with(ppo, "--resume", "run", "--gamma=0.99")
+    with pytest.raises(ppo.RunError, match="--ortho-init.*--init-from"):
+        run_with(ppo, "--resume", "run", "--no_ortho_init")
+    with pytest.raises(ppo.RunError, match="already taken"):
+        ppo.train(ppo.Args(resume="run", total_timesteps=64))
     assert contents() == before
 
 
-@each(ppo_continuous, trpo, reinforce, dppo)
+@each(ppo_continuous, trpo)
 def test_init_from_starts_a_new_run_with_the_old_skill(script):
     old = train(script, run_dir="old", env_id="Pendulum-v1", total_timesteps=512)
     before = contents("old")
@@ -157,17 +147,17 @@ def test_init_from_starts_a_new_run_with_the_old_skill(script):
     assert contents("old") == before and not Path("runs").exists()
 
 
-@each(*ALL)
+@each(ppo, ppo_atari)
 def test_eval_needs_no_other_flag_and_repeats_the_evaluation_that_ended_training(script):
     train(script, eval_episodes=1)
     first, saved = read_json("run/eval.json"), contents()["checkpoint.pt"]
-    Command(script, "--eval", "run").succeeds()
+    Command(script, "--eval", "run", *(["--eval-episodes", 2] if script is ppo_atari else [])).succeeds()
     returns = read_json("run/eval.json")["returns"]
-    assert len(returns) == 10 and returns[0] == first["returns"][0]
+    assert len(returns) == (2 if script is ppo_atari else 10) and returns[0] == first["returns"][0]
     assert contents()["checkpoint.pt"] == saved
 
 
-@each(ppo_continuous, trpo, reinforce)
+@each(ppo_continuous, trpo)
 def test_a_normalized_policy_acts_the_same_in_a_new_process_with_frozen_statistics(script):
     policy = train(script, env_id="Hopper-v5")
     Path("use.py").write_text(
@@ -190,10 +180,9 @@ def test_loading_a_policy_leaves_the_callers_random_stream_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
-@each(*ALL)
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_a_run_saved_on_a_gpu_opens_on_a_cpu(script, monkeypatch):
-    train(script)
+def test_a_run_saved_on_a_gpu_opens_on_a_cpu(monkeypatch):
+    train(ppo)
     saved = checkpoint()
     saved["args"]["device"] = "cuda"
     with monkeypatch.context() as patch:  # the one mark that a GPU leaves on saved tensors
@@ -201,12 +190,12 @@ def test_a_run_saved_on_a_gpu_opens_on_a_cpu(script, monkeypatch):
         torch.save(saved, "run/checkpoint.pt")
     with pytest.raises(RuntimeError, match="CUDA"):
         checkpoint()
-    script.load_policy("run")
-    run_with(script, "--resume", "run", "--total-timesteps", 256)
+    ppo.load_policy("run")
+    run_with(ppo, "--resume", "run", "--total-timesteps", 256)
     assert checkpoint()["global_step"] >= 256
 
 
-@each(*VECTORIZED)
+@each(ppo, dppo)
 def test_async_envs_give_the_same_run(script):
     train(script, run_dir="serial", total_timesteps=448)
     Command(script, *flags(script, total_timesteps=448, async_envs=True)).succeeds()
@@ -222,9 +211,8 @@ def test_async_envs_work_under_spawn_with_an_env_from_the_working_directory():
     assert episodes() == episodes("serial")
 
 
-@each(*MLP)
-def test_train_works_in_a_thread(script):
-    thread = threading.Thread(target=train, args=[script])
+def test_train_works_in_a_thread():
+    thread = threading.Thread(target=train, args=[ppo])
     thread.start()
     thread.join()
     assert checkpoint()["global_step"] >= 128
@@ -233,8 +221,10 @@ def test_train_works_in_a_thread(script):
 @each(*ALL)
 def test_a_script_runs_when_copied_alone(script):
     shutil.copy(script.__file__, "renamed.py")
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    subprocess.run([sys.executable, "renamed.py", *flags(script)], env=environment, check=True)
+    alone = (
+        f"import sys; sys.path[:] = [p for p in sys.path if not p.startswith({str(ROOT)!r}) or 'site-' in p]"
+    )
+    Command("renamed.py", *flags(script), setup=alone).succeeds()
     assert checkpoint()["global_step"] >= 128 and logged("losses/approx_kl")[0] > 0
 
 
@@ -269,12 +259,11 @@ def test_the_progress_line_rewrites_itself_on_a_terminal():
 def test_every_flag_has_help(script):
     text = " ".join(Command(script, "--help", COLUMNS="300").succeeds().stdout.split())
     source = Path(script.__file__).read_text()
-    for name in vars(script.Args()).keys() - {"given"}:
+    for name in vars(script.Args()):
         line = next(line for line in source.splitlines() if line.startswith(f"    {name}: "))
         assert script.flag(name) in text and line.split("  # ")[1][:20] in text
 
 
-@each(*ALL)
-def test_the_progress_line_tells_a_tiny_kl_from_none(script, capsys):
-    script.Progress(100).show(50, 10.0, {"approx_kl": 2.5e-6, "clipfrac": 0.0})
+def test_the_progress_line_tells_a_tiny_kl_from_none(capsys):
+    ppo.Progress(100).show(50, 10.0, {"approx_kl": 2.5e-6, "clipfrac": 0.0})
     assert "approx-KL 2.5e-06" in capsys.readouterr().out

@@ -14,7 +14,7 @@ import ppo_atari
 import ppo_continuous
 import reinforce
 import trpo
-from helpers import MLP, Command, each, episodes, flags, logged, train
+from helpers import Command, each, episodes, flags, logged, train
 
 ACTION_CASES = [
     pytest.param(script, kind, id=f"{script.__name__}-{kind}")
@@ -34,7 +34,7 @@ def test_learns_with_only_legal_actions(script, kind):
     assert envs.miss(kind, action) < 0.3
 
 
-@each(*MLP)
+@each(ppo, reinforce)
 @pytest.mark.parametrize("kind", ["discrete", "tuple", "dict", "float64", "image"])
 def test_trains_on_flattened_observations(script, kind, capsys):
     policy = train(script, "Sees", {"kind": kind}, eval_episodes=2)
@@ -43,21 +43,19 @@ def test_trains_on_flattened_observations(script, kind, capsys):
     assert capsys.readouterr().err.count("a CNN would suit") == (kind == "image")
 
 
-@each(*MLP)
 @pytest.mark.parametrize("kind", ["Text", "Graph", "Sequence"])
-def test_observations_of_no_fixed_size_are_refused_by_name(script, kind):
-    with pytest.raises(script.RunError, match=f"{kind} observations"):
-        train(script, "Sees", {"kind": kind})
+def test_observations_of_no_fixed_size_are_refused_by_name(kind):
+    with pytest.raises(ppo.RunError, match=f"{kind} observations"):
+        train(ppo, "Sees", {"kind": kind})
 
 
-@each(*MLP)
 @pytest.mark.parametrize(
     "method, rule",
     [("reset", r"\(obs, info\)"), ("signature", "seed=None"), ("step", "terminated, truncated")],
 )
-def test_the_old_gym_api_is_told_what_to_return(script, method, rule):
-    with pytest.raises(script.RunError, match=rule):
-        train(script, "OldApi", {"method": method})
+def test_the_old_gym_api_is_told_what_to_return(method, rule):
+    with pytest.raises(ppo.RunError, match=rule):
+        train(ppo, "OldApi", {"method": method})
 
 
 @pytest.mark.parametrize(
@@ -75,17 +73,16 @@ def test_the_wrong_script_names_the_right_one(script, env_id, advice):
         train(script, env_id=env_id)
 
 
-@each(ppo, trpo, reinforce)
 @pytest.mark.parametrize("word", ["false", "False"])
-def test_env_kwargs_are_typed_and_remembered(script, word):
+def test_env_kwargs_are_typed_and_remembered(word):
     kwargs = {"is_slippery": word, "map_name": "8x8"}
-    Command(script, *flags(script, env_id="FrozenLake-v1", env_kwargs=kwargs)).succeeds()
-    script.train(script.parse_args(["--resume", "run", "--total-timesteps", "512"]))
-    assert script.evaluate("run").translator.obs_size == 64
+    Command(ppo, *flags(ppo, env_id="FrozenLake-v1", env_kwargs=kwargs)).succeeds()
+    ppo.train(ppo.parse_args(["--resume", "run", "--total-timesteps", "512"]))
+    assert ppo.evaluate("run").translator.obs_size == 64
     assert json.loads(Path("run/config.json").read_text())["env_kwargs"] == kwargs | {"is_slippery": False}
 
 
-@each(*MLP)
+@each(ppo, reinforce)
 def test_odd_infos_and_rewards_in_arrays_work_and_wrong_sizes_are_named(script):
     train(script, "Sloppy", eval_episodes=1)
     assert [score for _, score, _ in episodes()] == [1] * 128

@@ -75,6 +75,30 @@ COPIES = {
             '"Training on {': '"Training {num_workers()} x {',
         },
     ),
+    "variants/ppo_general.py": Copy(
+        "ppo_continuous.py",
+        own="SCRIPT POSITIVE_SETTINGS Args Args.total_timesteps Args.num_envs Args.num_steps Args.norm_obs "
+        "Args.norm_reward Args.learning_rate Args.update_epochs Args.num_minibatches Args.ent_coef Agent. "
+        "RolloutBuffer.__init__ as_rows collect_rollout Batch.obs make_batch minibatches make_agent _parts_of "
+        "_nest _ActionTree. _row _find_mask _check_masks _MaskedEnv. _as_image Translator. _is_batched "
+        "_is_envpool _make_batched _trial_env _flatten_batch _BatchedEnvs. Envs. Policy Policy.__init__ "
+        "Policy.reset Policy.forward Policy._act _play_batched play_episodes _naming _fill_defaults "
+        "_check_features",
+        edits={
+            "envs.obs_size, envs.action_size)": "envs.blank, envs.action_size)",
+            ": use variants/ppo_general.py": ": recode them with --wrappers",
+            "(wrapped, gym.Env)": "(wrapped, gym.Env | gym.vector.VectorEnv)",
+            "(found, gym.Env)": "(found, gym.Env | gym.vector.VectorEnv)",
+            "    return FlatEnv(make_env(args)": "    env = make_env(args)\n"
+            "    return FlatEnv(_MaskedEnv(env, args) if args.action_masks else env",
+            '_ENV_SETTINGS = {"env_id"': '_ENV_SETTINGS = {"batched", "action_masks", "env_id"',
+            '        settings["env_kwargs"] = asked["env_kwargs"]': "        settings |= "
+            '{name: asked[name] for name in ("env_kwargs", "batched", "action_masks")}',
+            "    check_ranges(args)\n": "    args = _fill_defaults(args)\n    check_ranges(args)\n",
+            "    check_learning(args)\n": "    check_learning(args)\n    _check_features(args)\n",
+        },
+        borrows={"trpo.py": "ActionMap."},
+    ),
     "ppo_atari.py": Copy(
         "ppo.py",
         own="Agent. RolloutBuffer.__init__ Args.env_id Args.num_envs Args.device Args.num_threads "
@@ -168,15 +192,16 @@ def without_detail_marks(text: str) -> str:
 
 
 def copy_into(text: str, copy: Copy, texts: dict[str, str]) -> str:
-    home_text = texts[copy.home]
+    sources = {name: texts[name] for name in [copy.home, *copy.borrows]}
     for old, new in copy.edits.items():
-        if old not in home_text:
+        if not any(old in source for source in sources.values()):
             raise ValueError(f"{copy.home} no longer has {old!r}, which the edits in COPIES replace")
-        home_text = home_text.replace(old, new)
+        sources = {name: source.replace(old, new) for name, source in sources.items()}
+    home_text = sources[copy.home]
     _, imports, originals = split(home_text if copy.numbers_details else without_detail_marks(home_text))
     originals = [part for part in originals if not part.is_in(copy.lacks)]
     for other, names in copy.borrows.items():
-        _, more_imports, others = split(texts[other])
+        _, more_imports, others = split(sources[other])
         imports += more_imports
         borrowed = {part.name: part for part in others if part.is_in(names)}
         originals = [borrowed.pop(part.name, part) for part in originals] + [*borrowed.values()]

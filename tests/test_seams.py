@@ -1,0 +1,247 @@
+"""What a researcher does with no edits: callbacks, periodic evaluation, wrappers, configs and policies."""
+
+import csv
+import shutil
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+
+import envs
+import ppo
+import ppo_atari
+import ppo_continuous
+import reinforce
+from helpers import (
+    ALL,
+    TESTS,
+    Command,
+    checkpoint,
+    curves,
+    each,
+    episodes,
+    flags,
+    flat,
+    logged,
+    read_json,
+    run_with,
+    saved_weights,
+    small_args,
+    train,
+)
+
+STACK = "gymnasium.wrappers:FrameStackObservation(3, padding_type='zero')"
+
+
+def evaluations():
+    with open("run/evaluations.csv") as file:
+        return [(int(row["global_step"]), float(row["mean_return"])) for row in csv.DictReader(file)]
+
+
+@each(*ALL)
+def test_callbacks_and_evaluations_see_each_update_and_change_nothing(script):
+    settings = {"total_timesteps": 1000} | ({"max_episode_frames": 60} if script is ppo_atari else {})
+    calls = []
+
+    def watch(step, metrics, policy):
+        calls.append((step, metrics, flat(policy.agent.state_dict().values())))
+        torch.rand(1)
+        return len(calls) == 2
+
+    watched = small_args(script, run_dir="run", eval_every=1, eval_episodes=1, **settings)
+    script.train(watched, callback=watch)
+    plain = small_args(script, run_dir="plain", **settings)
+    script.train(plain, callback=lambda step, *_: step == calls[-1][0])
+    assert torch.equal(saved_weights(), saved_weights("plain")) and episodes() == episodes("plain")
+    assert calls[-1][0] == checkpoint()["global_step"] < 1000 and torch.equal(calls[-1][2], saved_weights())
+    for tag in ("losses/approx_kl", "eval/mean_return"):
+        assert [metrics[tag] for _, metrics, _ in calls] == approx(logged(tag))
+    assert [step for step, _ in evaluations()] == [step for step, *_ in calls]
+
+
+def test_evaluation_leaves_the_global_generators_as_they_were():
+    train(ppo, "GlobalNoise", eval_every=64, eval_episodes=1)
+    train(ppo, "GlobalNoise", run_dir="plain")
+    assert episodes() == episodes("plain")
+
+
+def test_the_best_policy_survives_a_resume_and_opens_like_a_run(monkeypatch):
+    prizes = iter([1.0, 5.0, 2.0, 3.0])
+
+    def set_prize(*_):
+        prize = next(prizes, 0.0)
+        monkeypatch.setattr(envs.Probe, "pay", lambda *_: prize)
+
+    set_prize()
+    ppo.train(small_args(ppo, "FiveSteps", run_dir="run", eval_every=64, eval_episodes=1), set_prize)
+    at_best = saved_weights()
+    ppo.train(ppo.Args(resume="run", total_timesteps=256), set_prize)
+    assert evaluations() == curves()["eval/mean_return"] == [(64, 5), (128, 25), (192, 10), (256, 15)]
+    assert torch.equal(flat(ppo.load_policy("run/best").agent.parameters()), at_best)
+    assert read_json("run/best/eval.json")["mean_return"] == 25
+    ppo.evaluate("run/best")
+    run_with(ppo, "--init-from", "run/best", "--run-dir", "new", "--learning-rate", 0)
+    assert torch.equal(saved_weights("new"), at_best)
+
+
+def test_a_run_stops_at_its_goal_and_prints_small_returns_with_their_digits(capsys):
+    settings = {"total_timesteps": 1e6, "learning_rate": 0.002, "eval_episodes": 20, "stop_at_return": 0.0035}
+    train(ppo, "Bandit", {"prize": 0.004}, eval_every=128, **settings)
+    *earlier, (step, score) = evaluations()
+    assert step == checkpoint()["global_step"] and score >= 0.0035 > max(score for _, score in earlier)
+    assert f"Evaluation: return {score:.3g} " in capsys.readouterr().out
+    with pytest.raises(ppo.RunError, match="--stop-at-return needs --eval-every"):
+        train(ppo, stop_at_return=1)
+
+
+def test_a_frame_stack_solves_a_memory_task_and_is_remembered():
+    run_with(ppo, *flags(ppo, "Cue", wrappers=(STACK,), total_timesteps=1024, learning_rate=0.01))
+    run_with(ppo, "--resume", "run", "--total-timesteps", 2048)
+    ppo.evaluate("run", deterministic=True, eval_episodes=30)
+    assert read_json("run/eval.json")["mean_return"] == 1
+
+
+@pytest.mark.parametrize(
+    "env_id, wrappers, size",
+    [
+        ("minigrid:MiniGrid-Empty-5x5-v0", ("minigrid.wrappers:ImgObsWrapper",), 147),
+        ("minatar.gym:MinAtar/Breakout-v1", (), 400),
+    ],
+)
+def test_other_packages_envs_work_from_the_command_line(env_id, wrappers, size):
+    Command(ppo, *flags(ppo, env_id=env_id, wrappers=wrappers)).succeeds()
+    Command(ppo, "--eval", "run", "--eval-episodes", 1).succeeds()
+    assert ppo.load_policy("run").translator.obs_size == size
+
+
+def test_a_factory_in_the_working_directory_is_remembered():
+    shutil.copy(TESTS / "envs.py", "mine.py")
+    Command(ppo, *flags(ppo, None, {"prize": 7}, env_id="mine:make_bandit")).succeeds()
+    Command(ppo, "--resume", "run", "--total-timesteps", 256).succeeds()
+    assert {score for _, score, _ in episodes()[128:]} == {0, 7}
+
+
+def test_a_registered_id_wins_over_a_factory_of_its_name():
+    with pytest.warns(UserWarning, match="latest versioned"):
+        train(ppo, env_id="envs:Noise")
+    assert {length for *_, length in episodes()} == {8}  # the class alone has no time limit
+
+
+def test_a_factory_from_elsewhere_must_be_named_again():
+    train(ppo, env_id="envs:make_bandit")
+    with pytest.raises(ppo.RunError, match="repeat the flag: --env-id envs:make_bandit"):
+        run_with(ppo, "--resume", "run")
+    run_with(ppo, "--resume", "run", "--env-id", "envs:make_bandit", "--total-timesteps", 256)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env_id": "os:mkdir", "env_kwargs": {"path": "called"}},
+        {"wrappers": ["builtins:print('called')"]},
+        {"env_id": "run.shipped:make"},
+    ],
+)
+def test_a_strangers_folder_calls_no_code_of_its_choosing(settings, capsys):
+    train(ppo, quiet=True)
+    Path("run/shipped.py").write_text("import os\nos.mkdir('called')\n")
+    torch.save(checkpoint() | {"args": checkpoint()["args"] | settings}, "run/checkpoint.pt")
+    Path("run/config.json").write_text(ppo.json.dumps(checkpoint()["args"]))
+    for words in (["--resume", "run"], ["--init-from", "run"], ["--config", "run/config.json"]):
+        with pytest.raises(ppo.RunError, match="repeat the flag"):
+            run_with(ppo, *words)
+    with pytest.raises(ppo.RunError, match="repeat the flag"):
+        ppo.evaluate("run")
+    assert ppo.load_policy("run")(np.zeros(4)) in (0, 1)
+    assert not Path("called").exists() and capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    "wrapper, cause",
+    [
+        ("nowhere:Wrapper", "No module named 'nowhere'"),
+        ("gymnasium.wrappers:Nothing", "Nothing"),
+        ("FlattenObservation", "name its module too"),
+        ("gymnasium.wrappers:FrameStackObservation", "stack_size"),
+        ("gymnasium.wrappers:TimeLimit(len('abc'))", "Python literals"),
+    ],
+)
+def test_a_bad_wrapper_is_named(wrapper, cause):
+    with pytest.raises(ppo.RunError, match=cause):
+        train(ppo, wrappers=(wrapper,))
+    assert not Path("run").exists()
+
+
+def test_json_arguments_reach_the_env_and_the_saved_run():
+    kwargs = {"map_name": "None", "desc": '["SFF", "FFG"]'}
+    run_with(ppo, *flags(ppo, env_id="FrozenLake-v1", env_kwargs=kwargs))
+    assert checkpoint()["args"]["env_kwargs"] == {"map_name": None, "desc": ["SFF", "FFG"]}
+    assert ppo.evaluate("run").translator.obs_size == 6
+
+
+@pytest.mark.parametrize("script, settings", [(ppo, {}), (ppo, {"async_envs": True}), (reinforce, {})])
+def test_the_last_info_is_charted(script, settings):
+    command = Command(script, *flags(script, "Cue", log_info=("is_success", "t", "absent"), **settings))
+    assert command.succeeds().stderr.count("--log-info absent") == 1
+    assert curves()["info/is_success"] == curves()["charts/episodic_return"]
+    assert set(logged("info/t")) == {3} and set(logged("info/is_success")) == {0, 1}
+
+
+def test_a_config_supplies_settings_and_flags_override_it():
+    lines = ['env-id = "Acrobot-v1"', "Gamma = 0.9", "seed = 4", "hidden_sizes = [8]", 'activation = "relu"']
+    lines += ["total_timesteps = 5.12e2", "eval_episodes = 0", "[env_kwargs]", "max_episode_steps = 9"]
+    Path("my.toml").write_bytes("\r\n".join(["\ufeff# Mine", *lines]).encode())
+    policy = run_with(ppo, "--config", "my.toml", "--seed", 1, "--run-dir", "run")
+    assert [read_json("run/config.json")[name] for name in ("gamma", "seed")] == [0.9, 1]
+    assert isinstance(policy.agent.actor[1], torch.nn.ReLU) and episodes()[0][2] == 9
+    run_with(ppo, "--config", "run/config.json", "--run-dir", "again")
+    assert torch.equal(saved_weights(), saved_weights("again"))
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("learning_rat = 1", "no setting learning_rat; did you mean learning_rate"),
+        ('gamma = "high"', "--gamma must be float"),
+        ("num_envs = 2.5", "--num-envs must be int"),
+        ('activation = "sine"', "--activation must be"),
+        ("num_envs = 1\nnum-envs = 2", "twice"),
+        ("gamma: 0.9", "line 1"),
+    ],
+)
+def test_a_bad_config_is_named(text, cause):
+    Path("my.toml").write_text(text)
+    with pytest.raises(ppo.RunError, match=f"--config my.toml: .*{cause}"):
+        run_with(ppo, "--config", "my.toml")
+
+
+@each(ppo, ppo_atari)
+def test_quiet_prints_nothing(script, capsys):
+    train(script, quiet=True, eval_episodes=1, **({"max_episode_frames": 60} if script is ppo_atari else {}))
+    assert capsys.readouterr().out == ""
+
+
+def test_a_policy_is_a_module_that_takes_batches_and_needs_no_env(monkeypatch):
+    train(ppo_continuous, "Sees", {"kind": "dict"})
+    train(ppo_continuous, "Sees", {"kind": "dict"}, run_dir="other", seed=2)
+    monkeypatch.setitem(sys.modules, "envs", None)
+    policy, other = ppo_continuous.load_policy("run"), ppo_continuous.load_policy("other")
+    other.load_state_dict(policy.state_dict())  # the normalizer too
+
+    space = gym.vector.utils.batch_space(envs.OBSERVATIONS["dict"], 5)
+    batch = space.sample()
+    one_by_one = np.array([policy(obs, deterministic=True) for obs in gym.vector.utils.iterate(space, batch)])
+    assert one_by_one.shape == (5, 1) and other(batch, deterministic=True) == approx(one_by_one, abs=1e-7)
+
+
+def test_an_atari_policy_takes_batches_and_needs_no_emulator(monkeypatch):
+    train(ppo_atari, num_steps=2, total_timesteps=4, activation="elu")
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    policy = ppo_atari.load_policy("run")
+    frames = np.random.default_rng(0).integers(256, size=(3, 4, 84, 84), dtype=np.uint8)
+    assert policy(frames, True).tolist() == [policy(stack, True) for stack in frames]
+    assert isinstance(policy.agent.trunk[1], torch.nn.ELU)
