@@ -47,6 +47,7 @@ from difflib import get_close_matches
 from enum import Enum
 from functools import cache, partial, wraps
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from itertools import count, pairwise
 from multiprocessing.connection import Connection
 from operator import attrgetter, itemgetter, methodcaller
@@ -98,7 +99,7 @@ class Args:
     gamma: float = 0.99  # discount per step
     gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the observed rewards (detail 5)
     bootstrap_timeouts: bool = True  # at a time limit, count the value of the state reached
-    recompute_advantages: bool = False  # before each epoch, with the critic as it then is
+    recompute_advantages: bool = False  # before each epoch, which also re-centres the value clip
     update_epochs: int = 4  # passes over each batch (detail 6)
     num_minibatches: int = 4  # gradient steps per pass (detail 6)
     norm_adv: bool = True  # standardize advantages in each minibatch (detail 7)
@@ -114,7 +115,7 @@ class Args:
     # The run
     exp_name: str = "ppo"  # a label, used in the default folder name
     run_dir: str | None = None  # folder to write; None is runs/{env}__{exp}__{seed}__{time}
-    config: str | None = None  # read settings from TOML or a run's config.json; flags override them
+    config: str | None = None  # settings from TOML, a run's config.json or a preset; flags override them
     resume: str | None = None  # continue the run in this folder
     init_from: str | None = None  # start a new run from this folder's weights, normalizers and settings
     eval: str | None = None  # only evaluate the run in this folder
@@ -696,9 +697,13 @@ class FlatEnv(gym.Wrapper):
         self.space, self.size = env.observation_space, gym.spaces.flatdim(env.observation_space)
         self.observation_space, self.log_info = gym.spaces.flatten_space(self.space), log_info
         self._flatten: Callable = gym.spaces.flatten.dispatch(type(self.space))
+        self._plain = (self.space.shape, self.space.dtype) if type(self.space) is gym.spaces.Box else None
 
     def flatten(self, obs: Any) -> np.ndarray:
-        return self._flatten(self.space, _conform(self.space, obs))  # a copy: the env may reuse its array
+        """A copy, since the env may reuse its array."""
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._plain:  # the usual case, sooner
+            return obs.flatten()
+        return self._flatten(self.space, _conform(self.space, obs))
 
     def reset(self, **options: Any) -> tuple[np.ndarray, dict]:
         return self.flatten(self.env.reset(**options)[0]), {}
@@ -706,7 +711,8 @@ class FlatEnv(gym.Wrapper):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         numbers = _pick_numbers(info, self.log_info) if self.log_info else {}
-        return self.flatten(obs), float(np.asarray(reward).item()), bool(terminated), bool(truncated), numbers
+        reward = reward if isinstance(reward, float) else np.asarray(reward).item()
+        return self.flatten(obs), float(reward), bool(terminated), bool(truncated), numbers
 
 
 def _pick_numbers(info: dict[str, Any], keys: tuple[str, ...]) -> dict[str, float]:
@@ -974,6 +980,32 @@ def compiled(function: Any) -> Any:
     return torch.compile(function, dynamic=False, options=options)
 
 
+def _small_addmm(bias: Tensor, rows: Tensor, weight: Tensor, **scales: float) -> Any:
+    """A linear layer on a few rows, as loops that fuse with their neighbours. BLAS takes longer to start."""
+    if scales or len(rows) > 8 or weight.numel() > 20_000:
+        return NotImplemented
+    return bias + (rows[:, None] * weight.T).sum(2)
+
+
+def _build_graph(function: Callable, examples: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+    make_fx = import_module("torch.fx.experimental.proxy_tensor").make_fx
+    inductor, kernels = import_module("torch._inductor.compile_fx"), []
+    traced = make_fx(function, {torch.ops.aten.addmm.default: _small_addmm}, "fake")(*examples)
+    signature = (len(examples), len(traced.graph.output_node().args[0]))
+
+    def keep_kernel(module: Any, inputs: list, **named: Any) -> Any:
+        is_plain = (len(inputs), len(module.graph.output_node().args[0])) == signature
+        kernel = inductor.compile_fx_inner(module, inputs, **named)
+        kernels.extend([kernel.current_callable] * is_plain)
+        return kernel
+
+    options = dict.fromkeys(("cpp_wrapper", "fallback_random", "cpp.use_decompose_tanh"), True)
+    with torch._functorch.config.patch(enable_autograd_cache=False):  # or the kernel would not pass by us
+        wrapped = inductor.compile_fx(traced, examples, keep_kernel, options | {"size_asserts": False})
+    # torch's wrappers take longer than a small kernel, and only a graph that they have reshaped needs them.
+    return kernels[0] if kernels else lambda tensors: wrapped(*tensors)
+
+
 def _trace(function: Callable, agent: Agent, inputs: tuple) -> Callable[[list[Tensor]], Any]:
     """`function(agent, *inputs)` and any backward pass in it, as one C++ call on the inputs' tensors."""
     if not torch.__version__.startswith(_TRACEABLE_TORCH) or not next(agent.parameters()).is_cpu:
@@ -993,46 +1025,58 @@ def _trace(function: Callable, agent: Agent, inputs: tuple) -> Callable[[list[Te
         results.append(shape)
         gradients = {name: weight.grad for name, weight in own.items() if weight.grad is not None}
         learners.extend(weights[name] for name in gradients)
-        return [*gradients.values(), *outputs]
+        return [tensor.clone() for tensor in (*gradients.values(), *outputs)]
 
     with torch.inference_mode(False), torch.set_grad_enabled(learns):
         state = [weight.detach() for weight in weights.values()]
         examples: Any = [*state, *(leaf.clone() for leaf in leaves if not isinstance(leaf, Args))]
-        tracer = import_module("torch.fx.experimental.proxy_tensor").make_fx(on_tensors, tracing_mode="fake")
-        options = {"cpp_wrapper": True, "size_asserts": False, "fallback_random": True}
-        graph = import_module("torch._inductor").compile(tracer(*examples), examples, options)
+        graph, is_one = _build_graph(on_tensors, examples), results[0].is_leaf()
 
     def run(tensors: list[Tensor]) -> Any:
-        outputs = graph(*state, *tensors)
+        outputs = graph(state + tensors)
         for weight, gradient in zip(learners, outputs, strict=False):
             weight.grad = gradient if weight.grad is None else weight.grad + gradient
-        return results[0].unflatten(outputs[len(learners) :])
+        return outputs[-1] if is_one else results[0].unflatten(outputs[len(learners) :])
 
     return run
+
+
+def _tensors_in(inputs: Any) -> list[Tensor]:
+    """The leaves that pytree would give, less the settings, in a fraction of its time."""
+    tensors = []
+    for part in inputs.values() if isinstance(inputs, dict) else inputs:
+        if isinstance(part, Tensor):
+            tensors.append(part.contiguous())
+        elif isinstance(part, tuple | list | dict):
+            tensors += _tensors_in(part)
+        elif not isinstance(part, Args):
+            raise TypeError(f"a graph cannot take a {type(part).__name__}")
+    return tensors
 
 
 class _Compiler:
     """Runs one agent's gradient and action as traced graphs, or else the next best way."""
 
     def __init__(self, agent: Agent, args: Args) -> None:
-        self.agent, self.args, self.modules = agent, args, list(agent.modules())
+        self.agent, self.args = agent, args
         self.graphs: dict[tuple, Callable] = {}
-        self.frozen = self.constants()
         self.fallback: Callable[[Callable], Callable] | None = None
+        scopes = [globals(), vars(args), *map(vars, agent.modules())]
+        self.numbers = [(s, key) for s in scopes for key in s if type(s[key]) in (int, float, bool, NoneType)]
+        scopes = [scope for part in agent.modules() for scope in (part._parameters, part._buffers)]
+        self.weights = [(scope, key) for scope in scopes for key in scope if scope[key] is not None]
+        self.frozen = self.constants()
 
-    def constants(self) -> list[float]:
+    def constants(self) -> list[object]:
         """What a graph holds fixed: Python's numbers, and where the weights lie."""
-        scopes = [globals(), vars(self.args), *map(vars, self.modules)]
-        numbers = [value for scope in scopes for value in scope.values() if type(value) in (int, float, bool)]
-        weights = (w for part in self.modules for w in (*part._parameters.values(), *part._buffers.values()))
-        return numbers + [weight.data_ptr() for weight in weights if weight is not None]
+        return [scope[key] for scope, key in self.numbers] + [s[key].data_ptr() for s, key in self.weights]
 
     def learn(self, function: Callable, inputs: tuple) -> Any:
         # A float becomes a tensor, or each new value of an annealed one would be compiled anew.
         inputs = tuple(torch.tensor(x, device=self.args.device) if type(x) is float else x for x in inputs)
         if not self.fallback:
             try:
-                tensors = [leaf.contiguous() for leaf in pytree.tree_leaves(inputs) if leaf is not self.args]
+                tensors = _tensors_in(inputs)
                 graph = self.graph(function, inputs, tensors)
                 if self.constants() != self.frozen:
                     raise RuntimeError("a number or a weight that the graph holds fixed has changed")
@@ -1046,8 +1090,7 @@ class _Compiler:
     def act(self, agent: Agent, *inputs: Any, **named: Any) -> Any:
         if agent is self.agent and not (self.fallback or named or torch.is_grad_enabled()):
             try:
-                leaves = inputs if isinstance(inputs[0], Tensor) else pytree.tree_leaves(inputs)
-                tensors = [leaf.contiguous() for leaf in leaves]
+                tensors = _tensors_in(inputs)
                 graph = self.graph(type(agent).act, inputs, tensors)
             except Exception as error:
                 self.fall_back(error)
@@ -1071,6 +1114,34 @@ class _Compiler:
         else:
             self.fallback, reason = compiled, str(error).strip().partition("\n")[0]
             notify(f"--compile is using torch.compile: {reason}")
+
+
+def _hurry_adam(optimizer: Any) -> None:
+    """Call Adam's kernel directly. On a small network, torch's checks around it take longer than it does."""
+    full_step, one = optimizer.step, torch.tensor(1.0)
+
+    def step() -> None:
+        group, *others = optimizer.param_groups
+        weights = group["params"]
+        gradients, saved = [weight.grad for weight in weights], list(map(optimizer.state.get, weights))
+        is_plain = group["fused"] and not (others or group["amsgrad"] or group["decoupled_weight_decay"])
+        if not (is_plain and all(saved) and weights[0].is_cpu) or NoneType in map(type, gradients):
+            return full_step()
+        means, squares, steps = ([own[name] for own in saved] for name in ("exp_avg", "exp_avg_sq", "step"))
+        settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        settings["beta1"], settings["beta2"] = group["betas"]
+        with torch.no_grad():
+            torch._foreach_add_(steps, [one] * len(steps))
+            torch._fused_adam_(weights, gradients, means, squares, [], steps, **settings)
+
+    def zero_grad() -> None:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                weight.grad = None
+
+    is_untouched = type(optimizer) is torch.optim.Adam and "step" not in vars(optimizer)  # by a scheduler
+    if is_untouched and torch.__version__.startswith(_TRACEABLE_TORCH):
+        optimizer.step, optimizer.zero_grad = step, zero_grad
 
 
 def _compilable(function: Any) -> Any:
@@ -1156,7 +1227,8 @@ def _format_return(score: float) -> str:
 
 
 def check_finite(values: Any, what: str, step: int | None = None) -> None:
-    if not float(np.abs(values).max()) < 3.4e38:  # a NaN fails this too
+    # A NaN fails both tests. The first is the quicker, and nearly always settles it.
+    if not (float(np.vdot(values, values)) < 1e38 or float(np.abs(values).max()) < 3.4e38):
         fault = "too large for float32" if np.isfinite(values).all() else "NaN or infinite"
         raise RunError(f"{what} is {fault}" + ("" if step is None else f" at step {step}"))
 
@@ -1335,9 +1407,22 @@ def _override(base: dict[str, Any], args: Args, given: set[str], folder: Path | 
     return merged
 
 
+def _find_config(name: str) -> Path:
+    """A file, or else one of the presets that are installed with onefile-rl."""
+    if Path(name).is_file() or not re.fullmatch(r"[\w-]+", name):
+        return Path(name)
+    package = find_spec("onefile_rl")
+    files = Path(package.origin).parent.glob(f"presets/{SCRIPT}/*.toml") if package and package.origin else []
+    presets = {file.stem: file for file in sorted(files)}
+    if name.lower() not in presets:
+        known = ", ".join(presets) or "none"
+        raise RunError(f"--config {name}: no such file, or installed preset ({SCRIPT}.py has {known})")
+    return presets[name.lower()]
+
+
 def _apply_config(args: Any) -> Args:
     """The settings of a TOML file or of a run's config.json, overridden by those that were given."""
-    path, known = Path(args.config), plain(args)
+    path, known = _find_config(args.config), plain(args)
     is_runs = path.suffix.lower() == ".json"
     try:
         written = dict((json.loads if is_runs else tomllib.loads)(path.read_text(encoding="utf-8-sig")))
@@ -1760,6 +1845,8 @@ class Run:
             self._note("the run has used its budget; a larger --total-timesteps extends it")
         if any(re.search("Dropout|BatchNorm", type(layer).__name__) for layer in self.agent.modules()):
             self._note("dropout and batch norm stay in eval mode, or the ratio would move with no update")
+        if self.args.compile:
+            _hurry_adam(self.optimizer)
         self.take_snapshot(self.first_step)
         self.envs.start(self.first_step)
 

@@ -41,6 +41,7 @@ from datetime import timedelta
 from difflib import get_close_matches
 from enum import Enum
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from itertools import count, pairwise
 from operator import attrgetter, itemgetter
 from pathlib import Path
@@ -94,7 +95,7 @@ class Args:
     # The run
     exp_name: str = "reinforce"  # a label, used in the default folder name
     run_dir: str | None = None  # folder to write; None is runs/{env}__{exp}__{seed}__{time}
-    config: str | None = None  # read settings from TOML or a run's config.json; flags override them
+    config: str | None = None  # settings from TOML, a run's config.json or a preset; flags override them
     resume: str | None = None  # continue the run in this folder
     init_from: str | None = None  # start a new run from this folder's weights, normalizers and settings
     eval: str | None = None  # only evaluate the run in this folder
@@ -650,9 +651,13 @@ class FlatEnv(gym.Wrapper):
         self.space, self.size = env.observation_space, gym.spaces.flatdim(env.observation_space)
         self.observation_space, self.log_info = gym.spaces.flatten_space(self.space), log_info
         self._flatten: Callable = gym.spaces.flatten.dispatch(type(self.space))
+        self._plain = (self.space.shape, self.space.dtype) if type(self.space) is gym.spaces.Box else None
 
     def flatten(self, obs: Any) -> np.ndarray:
-        return self._flatten(self.space, _conform(self.space, obs))  # a copy: the env may reuse its array
+        """A copy, since the env may reuse its array."""
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._plain:  # the usual case, sooner
+            return obs.flatten()
+        return self._flatten(self.space, _conform(self.space, obs))
 
     def reset(self, **options: Any) -> tuple[np.ndarray, dict]:
         return self.flatten(self.env.reset(**options)[0]), {}
@@ -660,7 +665,8 @@ class FlatEnv(gym.Wrapper):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         numbers = _pick_numbers(info, self.log_info) if self.log_info else {}
-        return self.flatten(obs), float(np.asarray(reward).item()), bool(terminated), bool(truncated), numbers
+        reward = reward if isinstance(reward, float) else np.asarray(reward).item()
+        return self.flatten(obs), float(reward), bool(terminated), bool(truncated), numbers
 
 
 def _pick_numbers(info: dict[str, Any], keys: tuple[str, ...]) -> dict[str, float]:
@@ -860,7 +866,8 @@ def _format_return(score: float) -> str:
 
 
 def check_finite(values: Any, what: str, step: int | None = None) -> None:
-    if not float(np.abs(values).max()) < 3.4e38:  # a NaN fails this too
+    # A NaN fails both tests. The first is the quicker, and nearly always settles it.
+    if not (float(np.vdot(values, values)) < 1e38 or float(np.abs(values).max()) < 3.4e38):
         fault = "too large for float32" if np.isfinite(values).all() else "NaN or infinite"
         raise RunError(f"{what} is {fault}" + ("" if step is None else f" at step {step}"))
 
@@ -1027,9 +1034,22 @@ def _override(base: dict[str, Any], args: Args, given: set[str], folder: Path | 
     return merged
 
 
+def _find_config(name: str) -> Path:
+    """A file, or else one of the presets that are installed with onefile-rl."""
+    if Path(name).is_file() or not re.fullmatch(r"[\w-]+", name):
+        return Path(name)
+    package = find_spec("onefile_rl")
+    files = Path(package.origin).parent.glob(f"presets/{SCRIPT}/*.toml") if package and package.origin else []
+    presets = {file.stem: file for file in sorted(files)}
+    if name.lower() not in presets:
+        known = ", ".join(presets) or "none"
+        raise RunError(f"--config {name}: no such file, or installed preset ({SCRIPT}.py has {known})")
+    return presets[name.lower()]
+
+
 def _apply_config(args: Any) -> Args:
     """The settings of a TOML file or of a run's config.json, overridden by those that were given."""
-    path, known = Path(args.config), plain(args)
+    path, known = _find_config(args.config), plain(args)
     is_runs = path.suffix.lower() == ".json"
     try:
         written = dict((json.loads if is_runs else tomllib.loads)(path.read_text(encoding="utf-8-sig")))

@@ -23,6 +23,11 @@ def make_model(library: str, settings: dict[str, Any], log_dir: str) -> Any:
         "seed": settings["seed"],
         "device": "cpu",
     }
+    ppo = {"n_epochs": settings["update_epochs"], "ent_coef": settings["ent_coef"]}
+    if settings.get("lstm"):  # one LSTM for actor and critic, as ours has, which is the faster way
+        memory = {"lstm_hidden_size": settings["lstm_size"], "shared_lstm": True, "enable_critic_lstm": False}
+        shared["policy_kwargs"] |= memory
+        return import_module(library).RecurrentPPO("MlpLstmPolicy", envs, **ppo, **shared)
     if library == "sb3_contrib":
         return import_module(library).TRPO(
             "MlpPolicy",
@@ -32,9 +37,7 @@ def make_model(library: str, settings: dict[str, Any], log_dir: str) -> Any:
             sub_sampling_factor=1,  # it would subsample the gradient too, where we subsample only the Fisher
             **shared,
         )
-    return import_module(library).PPO(
-        "MlpPolicy", envs, n_epochs=settings["update_epochs"], ent_coef=settings["ent_coef"], **shared
-    )
+    return import_module(library).PPO("MlpPolicy", envs, **ppo, **shared)
 
 
 def main() -> None:

@@ -11,14 +11,15 @@ import json
 import os
 import platform
 import re
-import runpy
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from statistics import median
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -28,6 +29,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 ROOT = Path(__file__).resolve().parent.parent
 WARM_UP = 2  # updates that are not timed
+RELEASED = "ef5f705"  # the commit of version 0.1
 
 
 class Race(NamedTuple):
@@ -38,43 +40,65 @@ class Race(NamedTuple):
     peers: tuple[str, ...]
     cleanrl_script: str = ""
     shape: tuple[int, int] | None = None  # envs and steps, where not the script's defaults
+    flags: str = ""  # for every entry
 
 
 TUNED = (
     "--num-envs 16 --num-steps 128 --num-minibatches 8 --hidden-sizes 128 128 --learning-rate 4e-4 "
     "--gae-lambda 0.94 --init-log-std -0.6 --no-clip-vloss --recompute-advantages"
 )
+TWO_WORKERS = "on two workers"  # under torchrun
+BOTH_WAYS, PPO_PEERS = ("", "--compile"), ("released", "cleanrl", "sb3", "sbx")
+ATARI_MODES = ("", "--num-threads 1", "--compile", TWO_WORKERS, f"--bf16 {TWO_WORKERS}")
 RACES = {
-    "cartpole": Race("ppo.py", 100, 1, ("", "--compile"), ("cleanrl", "sb3", "sbx"), "ppo.py"),
-    "halfcheetah": Race(
-        "ppo_continuous.py", 8, 1, ("", "--compile"), ("cleanrl", "sb3", "sbx"), "ppo_continuous_action.py"
-    ),
-    "tuned": Race("ppo_continuous.py", 12, 1, ("", "--compile", TUNED, f"{TUNED} --compile"), ()),
+    "cartpole": Race("ppo.py", 100, 1, BOTH_WAYS, PPO_PEERS, "ppo.py"),
+    "halfcheetah": Race("ppo_continuous.py", 8, 1, BOTH_WAYS, PPO_PEERS, "ppo_continuous_action.py"),
+    "trpo-one-env": Race("trpo.py", 10, 1, BOTH_WAYS, ("released", "sb3-contrib"), shape=(1, 2048)),
+    "breakout": Race("ppo_atari.py", 6, 2, ATARI_MODES[:-1], ("cleanrl",), "ppo_atari.py"),
+    "dppo": Race("variants/dppo.py", 8, 2, (TWO_WORKERS,), ("one worker",)),
+    "lstm": Race("variants/ppo_general.py", 10, 1, ("--lstm",), ("sb3-contrib",), flags="--lstm"),
+    "batched": Race("variants/ppo_general.py", 12, 1, ("--batched",), ("separate envs",), shape=(64, 128)),
+    # These run only when named.
+    "breakout-bf16": Race("ppo_atari.py", 6, 2, ATARI_MODES[-1:], ("cleanrl",), "ppo_atari.py"),
+    "tuned": Race("ppo_continuous.py", 12, 1, (*BOTH_WAYS, TUNED, f"{TUNED} --compile"), ()),
     "trpo": Race("trpo.py", 14, 1, ("", "--fisher-stride 1"), ("sb3-contrib",)),
-    "trpo-one-env": Race("trpo.py", 10, 1, ("",), ("sb3-contrib",), shape=(1, 2048)),
     "scaling": Race("ppo.py", 100, 1, ("", "--num-envs 40", "--num-steps 1280"), ()),
-    "dppo": Race("variants/dppo.py", 10, 2, ("on two workers",), ("one worker",)),
-    "breakout": Race("ppo_atari.py", 6, 2, ("",), ("cleanrl",), "ppo_atari.py"),
-    "breakout-bf16": Race("ppo_atari.py", 6, 2, ("--bf16",), ("cleanrl",), "ppo_atari.py"),
 }
 LIBRARIES = {"sb3": "stable_baselines3", "sb3-contrib": "sb3_contrib", "sbx": "sbx"}
+PEERS = ("released", "cleanrl", *LIBRARIES)
 
 
 @dataclass
 class Args:
-    races: tuple[str, ...] = tuple(name for name in RACES if "bf16" not in name)  # or breakout-bf16
-    peers: tuple[str, ...] = ("cleanrl", "sb3", "sb3-contrib", "sbx")  # all but CleanRL: the bench extra
+    races: tuple[str, ...] = tuple(RACES)[:7]  # or breakout-bf16, tuned, trpo, scaling
+    peers: tuple[str, ...] = PEERS  # released needs git; sb3, sb3-contrib and sbx, the bench extra
     rounds: int = 3  # times that everyone runs
     cleanrl: Path | None = None  # a CleanRL checkout; without one, CleanRL is left out
     cleanrl_python: Path = Path(sys.executable)  # a Python that can run that checkout
     output: Path | None = None  # also write every measurement to this JSON file
 
 
+def load_script(race: Race) -> ModuleType:
+    sys.path.insert(0, str((ROOT / race.script).parent))
+    return import_module(Path(race.script).stem)
+
+
 def default_settings(race: Race) -> dict[str, Any]:
-    settings = asdict(runpy.run_path(str(ROOT / race.script))["Args"]())
+    script = load_script(race)
+    settings = script.plain(script.prepare(script.parse_args(["--no-cuda", *race.flags.split()])))
     if race.shape:
         settings["num_envs"], settings["num_steps"] = race.shape
     return settings | {"total_timesteps": race.updates * settings["num_envs"] * settings["num_steps"]}
+
+
+def released_script(name: str) -> Path:
+    path = ROOT / "build" / RELEASED / name
+    shown = subprocess.run(["git", "show", f"{RELEASED}:{name}"], cwd=ROOT, capture_output=True)
+    if shown.returncode:
+        sys.exit(f"error: the released peer needs a clone with commit {RELEASED}; leave it out of --peers")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(shown.stdout)
+    return path
 
 
 def command_for(entry: str, race: Race, settings: dict[str, Any], args: Args) -> list[str]:
@@ -88,34 +112,32 @@ def command_for(entry: str, race: Race, settings: dict[str, Any], args: Args) ->
     if entry in LIBRARIES:
         runner = ROOT / "benchmarks" / "run_peer.py"
         return [sys.executable, str(runner), LIBRARIES[entry], json.dumps(settings), "runs"]
-    script, quiet = str(ROOT / race.script), ["--eval-episodes", "0", "--no-cuda"]
+
+    launcher, threads = [sys.executable], race.cores
     if "worker" in entry:
-        workers = 1 if entry == "one worker" else 2
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        budget[1] = str(workers * settings["total_timesteps"])
-        return [sys.executable, *torchrun, f"--nproc-per-node={workers}", script, *budget, *quiet]
+        workers, threads = 2 if TWO_WORKERS in entry else 1, 1
+        launcher += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+        launcher += [f"--nproc-per-node={workers}"]
+        if "dppo" in race.script:  # where each worker adds a batch of its own
+            budget[1] = str(workers * settings["total_timesteps"])
+    script = released_script(race.script) if entry == "released" else ROOT / race.script
     shape = ["--num-envs", str(settings["num_envs"]), "--num-steps", str(settings["num_steps"])]
-    return [
-        sys.executable,
-        script,
-        *budget,
-        *quiet,
-        *shape,
-        f"--num-threads={race.cores}",
-        *entry.split()[1:],
-    ]
+    common = [*budget, *shape, "--eval-episodes", "0", "--no-cuda", f"--num-threads={threads}"]
+    own = [] if entry in race.peers else entry.removesuffix(TWO_WORKERS).split()[1:]
+    return [*launcher, str(script), *common, *own]
 
 
-def measure(command: list[str], cores: int) -> dict[str, float]:
-    """Steps per second, seconds until the first update is logged, and peak memory in MB."""
+def measure(command: list[str], cores: int, cold: bool = False) -> dict[str, float]:
+    """Steps per second, the seconds lost before reaching that speed, and peak memory in MB."""
     pinned = sorted(os.sched_getaffinity(0))[:cores]
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w+") as output:
+        empty_caches = {"TMPDIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder} if cold else {}
         launched = time.time()
         # A child starts with its parent's peak memory on record, so a small process launches it.
         process = subprocess.run(
             [sys.executable, "-S", "-c", LAUNCHER, *command],
             cwd=folder,
-            env=os.environ | {"OMP_NUM_THREADS": str(cores), "GLOO_SOCKET_IFNAME": "lo"},
+            env=os.environ | {"OMP_NUM_THREADS": str(cores), "GLOO_SOCKET_IFNAME": "lo"} | empty_caches,
             stdout=output,
             stderr=output,
             preexec_fn=lambda: os.sched_setaffinity(0, pinned),
@@ -127,9 +149,10 @@ def measure(command: list[str], cores: int) -> dict[str, float]:
         events = EventAccumulator(str(next(Path(folder).rglob("events.*")).parent)).Reload()
         ticks = events.Scalars("charts/SPS" if "charts/SPS" in events.Tags()["scalars"] else "time/fps")
     first, last = ticks[WARM_UP - 1], ticks[-1]
+    sps = (last.step - first.step) / (last.wall_time - first.wall_time)
     return {
-        "sps": (last.step - first.step) / (last.wall_time - first.wall_time),
-        "startup": ticks[0].wall_time - launched,
+        "sps": sps,
+        "startup": first.wall_time - launched - first.step / sps,
         "memory": int(lines[-1]) * 1024 / 1e6,
     }
 
@@ -142,12 +165,11 @@ sys.exit(status != 0)
 """
 
 
-def env_alone(race: Race, settings: dict[str, Any], seconds: float = 2) -> float:
+def env_alone(race: Race, settings: dict[str, Any], seconds: float = 1) -> float:
     """Steps per second with random actions and no learner."""
     if race.script == "ppo_atari.py":
-        script = runpy.run_path(str(ROOT / race.script))
-        width = settings["num_envs"]
-        env = script["make_games"](script["Args"](num_threads=race.cores), width)
+        script, width = load_script(race), settings["num_envs"]
+        env = script.make_games(script.Args(num_threads=race.cores), width)
     else:
         width, env = 1, gym.make(settings["env_id"], disable_env_checker=True)
     env.reset(seed=0)
@@ -164,7 +186,7 @@ def env_alone(race: Race, settings: dict[str, Any], seconds: float = 2) -> float
 
 def run_race(race: Race, args: Args) -> dict[str, Any]:
     settings = default_settings(race)
-    present = {"one worker", *args.peers} - (set() if args.cleanrl else {"cleanrl"})
+    present = {"one worker", "separate envs", *args.peers} - (set() if args.cleanrl else {"cleanrl"})
     peers = [peer for peer in race.peers if peer in present]
     entries = [f"{race.script} {mode}".strip() for mode in race.modes] + peers
     rounds: dict[str, list[dict[str, float]]] = {entry: [] for entry in entries}
@@ -174,26 +196,41 @@ def run_race(race: Race, args: Args) -> dict[str, Any]:
             rounds[entry].append(measure(command_for(entry, race, settings, args), race.cores))
             print(f"round {number + 1}, {entry}: {rounds[entry][-1]['sps']:.0f} steps/s", file=sys.stderr)
         alone.append(env_alone(race, settings))
-    return {"env_id": settings["env_id"], "peers": peers, "env_alone": alone, "rounds": rounds}
+    result = {"env_id": settings["env_id"], "peers": peers, "env_alone": alone, "rounds": rounds}
+    if race.modes == BOTH_WAYS:
+        command = command_for(entries[1], race, settings, args)
+        result["cold_startup"] = measure(command, race.cores, cold=True)["startup"]
+    return result
 
 
-def format_race(result: dict[str, Any]) -> str:
+def format_race(*results: dict[str, Any]) -> str:
     """A Markdown table. A ratio is the median over rounds, with the lowest and highest in brackets."""
-    peers, rounds, alone = result["peers"], result["rounds"], median(result["env_alone"])
-    rows = [
-        [result["env_id"], "Steps/s", "Start-up", "Peak memory", "Env's share", *(f"× {p}" for p in peers)]
-    ]
-    rows.append(["---"] * len(rows[0]))
-    for entry, runs in rounds.items():
-        sps, startup, memory = (median(run[key] for run in runs) for key in ("sps", "startup", "memory"))
-        share = sps / alone / (2 if "two workers" in entry else 1)
-        row = [entry, f"{sps:,.0f}", f"{startup:.0f} s", f"{memory:.0f} MB", f"{share:.0%}"]
-        for peer in peers if entry not in peers else []:
-            ratios = np.divide([run["sps"] for run in runs], [run["sps"] for run in rounds[peer]])
-            row.append(f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
-        rows.append(row)
-    rows.append(["the env alone", f"{alone:,.0f}"])
-    return "\n".join("| " + " | ".join(row + [""] * (len(rows[0]) - len(row))) + " |" for row in rows)
+    rows = [["Env", "Run", "Steps/s", "Start-up", "Memory", "Times the speed of"], ["---"] * 6]
+    for result in results:
+        peers, rounds = result["peers"], result["rounds"]
+        rows.append([result["env_id"], "the env alone", f"{median(result['env_alone']):,.0f}", "", "", ""])
+        for entry, runs in rounds.items():
+            sps, startup, memory = (median(run[key] for run in runs) for key in ("sps", "startup", "memory"))
+            against = []
+            for peer in peers if entry not in peers else []:
+                ratios = np.divide([run["sps"] for run in runs], [run["sps"] for run in rounds[peer]])
+                against.append(f"{peer} {median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})")
+            rows.append(
+                ["", entry, f"{sps:,.0f}", f"{startup:.0f} s", f"{memory:.0f} MB", ", ".join(against)]
+            )
+    return "\n".join("| " + " | ".join(row) + " |" for row in rows)
+
+
+def compile_cost(result: dict[str, Any]) -> str:
+    """What --compile adds to the start, with an empty cache and a full one, and when that is won back."""
+    eager, compiled = (
+        {key: median(run[key] for run in runs) for key in ("sps", "startup")}
+        for runs in list(result["rounds"].values())[:2]
+    )
+    saved_per_step = 1 / eager["sps"] - 1 / compiled["sps"]
+    cold, warm = (start - eager["startup"] for start in (result["cold_startup"], compiled["startup"]))
+    repaid = [f"{round(seconds / saved_per_step, -4):,.0f}" for seconds in (cold, warm)]
+    return f"{cold:.0f} s cold and {warm:.0f} s warm, repaid after {repaid[0]} and {repaid[1]} steps"
 
 
 def describe_hardware() -> str:
@@ -206,8 +243,8 @@ def describe_hardware() -> str:
 
 def main() -> None:
     args = tyro.cli(Args, description=__doc__)
-    if unknown := (set(args.races) - set(RACES)) | (set(args.peers) - {"cleanrl", *LIBRARIES}):
-        sys.exit(f"error: {', '.join(unknown)}: races are {list(RACES)}, peers {['cleanrl', *LIBRARIES]}")
+    if unknown := (set(args.races) - set(RACES)) | (set(args.peers) - set(PEERS)):
+        sys.exit(f"error: {', '.join(unknown)}: races are {list(RACES)}, peers {list(PEERS)}")
     if args.rounds < 1:
         sys.exit("error: --rounds must be positive")
     if args.cleanrl and not (args.cleanrl / "cleanrl" / "ppo.py").is_file():
@@ -216,9 +253,11 @@ def main() -> None:
     print(results["hardware"])
     for name in args.races:
         results["races"][name] = run_race(RACES[name], args)
-        print("\n" + format_race(results["races"][name]), flush=True)
         if args.output:
             args.output.write_text(json.dumps(results, indent=1) + "\n")
+    print(format_race(*results["races"].values()))
+    for result in (result for result in results["races"].values() if "cold_startup" in result):
+        print(f"{list(result['rounds'])[1]} costs {compile_cost(result)}")
 
 
 if __name__ == "__main__":

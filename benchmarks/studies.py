@@ -7,8 +7,10 @@ python benchmarks/studies.py scores --results my-results
 """
 
 import json
+import shlex
 import signal
 import sys
+import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +30,7 @@ FIVE_SEEDS, THREE_SEEDS = (1, 2, 3, 4, 5), (1, 2, 3)
 @dataclass
 class Args:
     studies: tyro.conf.Positional[
-        tuple[Literal["scores", "tuned", "tuned_trpo", "details", "objectives"], ...]
+        tuple[Literal["scores", "tuned", "tuned_trpo", "details", "objectives", "general"], ...]
     ]
     results: Path = ROOT / "benchmarks" / "results"  # holds a file of curves for each study
     output: Path = Path("runs/studies")  # gets the run folders
@@ -136,7 +138,24 @@ def objectives(_output: Path) -> Iterator[Experiment]:
     yield Experiment("TRPO", ROOT / "trpo.py", "Hopper-v5", common)
 
 
-STUDIES = {study.__name__: study for study in (scores, tuned, tuned_trpo, details, objectives)}
+def general(_output: Path) -> Iterator[Experiment]:
+    for name, config, flags in [
+        ("velocities hidden, LSTM", "cartpole-no-velocity", ""),
+        ("velocities hidden, no memory", "cartpole-no-velocity", "no-lstm"),
+        ("velocity hidden, LSTM", "pendulum-no-velocity", ""),
+        ("CNN", "doorkey", ""),
+        ("masks", "taxi", ""),
+        ("no masks", "taxi", "no-action-masks"),
+        ("masks, LSTM", "taxi", "lstm"),
+        ("no masks, LSTM", "taxi", "no-action-masks lstm"),
+        ("CNN", "minatar-breakout", ""),
+    ]:
+        path = ROOT / "benchmarks" / "configs" / f"{config}.toml"
+        env, flags = tomllib.loads(path.read_text())["env_id"], f"{shlex.quote(f'config={path}')} {flags}"
+        yield Experiment(name, ROOT / "variants" / "ppo_general.py", env, flags, THREE_SEEDS)
+
+
+STUDIES = {study.__name__: study for study in (scores, tuned, tuned_trpo, details, objectives, general)}
 
 
 def summarize(folder: Path) -> report.Summary:

@@ -11,11 +11,13 @@ The full trpo.py learns the same weights, bit for bit, and takes discrete action
     python minimal/trpo.py --env-id Hopper-v5 --max-kl 0.02
 """
 
+import math
 import re
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -174,7 +176,8 @@ def propose_step(agent: Agent, batch: RolloutBuffer, args: Args) -> Tensor:
     gradient = flat_gradient(surrogate_and_kl(agent, batch, args)[0], agent)
     # The policy has not moved yet, so this KL and its gradient are both zero. Its second derivative,
     # the Fisher matrix F, is not, and says how fast the KL will grow. Every fifth row is sample enough.
-    zero_kl = kl(batch.old_policies[::5], agent(batch.obs[::5])).mean()
+    stride = next(n for n in count(5) if math.gcd(n, args.num_envs) == 1)  # so that no env is skipped
+    zero_kl = kl(batch.old_policies[::stride], agent(batch.obs[::stride])).mean()
     kl_gradient = flat_gradient(zero_kl, agent, create_graph=True)
 
     def fisher_product(v: Tensor) -> Tensor:  # F is too large to build, but F v is one more backward pass

@@ -1,6 +1,7 @@
 """The scripts' flags, as the commands take them: `name=value`, lists of choices, and words after `--`."""
 
 import json
+import re
 import shlex
 import sys
 import tomllib
@@ -84,13 +85,18 @@ def take(name: str, words: Sequence[str]) -> tuple[str | None, list[str]]:
     return value, others
 
 
-def config_in(words: Sequence[str]) -> dict[str, Any]:
-    """What the --config file among these words holds."""
+def config_in(words: Sequence[str], script: str = "") -> dict[str, Any]:
+    """What the --config file among these words holds, or the preset of that name for `script`."""
     path, _ = take("config", words)
-    if path in (None, "None"):
+    if path is None or path == "None":
         return {}
+    if not Path(path).is_file() and re.fullmatch(r"[\w-]+", path):
+        preset = Path(__file__).parent / "presets" / script / f"{path.lower()}.toml"
+        if not preset.is_file():
+            return {}  # the script knows more: it may be an edited copy, and it lists its presets
+        path = str(preset)
     try:
-        text = Path(str(path)).read_text("utf-8-sig")
-        return dict(json.loads(text) if str(path).lower().endswith(".json") else tomllib.loads(text))
+        text = Path(path).read_text("utf-8-sig")
+        return dict(json.loads(text) if path.lower().endswith(".json") else tomllib.loads(text))
     except (OSError, ValueError) as error:
         raise CommandError(f"cannot read --config {path}: {error}") from error

@@ -1,6 +1,7 @@
 """A policy as one graph of tensors, from raw observations to the actions that its env accepts."""
 
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +24,8 @@ class Graph(NamedTuple):
 
 
 def graph_of(policy: Any) -> Graph:
-    if hasattr(policy, "_graph"):  # it has inputs or outputs beyond observations and actions
-        return Graph(*policy._graph())
+    if hasattr(policy, "needs_mask"):
+        return general_graph_of(policy)
     module: nn.Module
     if hasattr(policy, "translator"):
         space, module = policy.translator.space, FlatPolicy(policy.agent, policy.translator)
@@ -43,6 +44,34 @@ def graph_of(policy: Any) -> Graph:
     return Graph(module, examples, reference)
 
 
+def general_graph_of(policy: Any) -> Graph:
+    """ppo_general.py's policy may also take a state and a mask, and give several parts of an action."""
+    translator, random = policy.translator, np.random.default_rng(0)
+    mean, var = np.zeros((2, translator.obs_size))
+    mean[translator.vector], var[translator.vector] = translator.moments.mean, translator.moments.var
+    moments = SimpleNamespace(mean=mean, var=var) if translator.norm_obs else None
+    examples = draw_observations(translator.space, moments)
+    obs_names, action_space = list(examples), translator.to_env_actions.space
+    if policy.agent.lstm:
+        examples["state"] = torch.tensor(
+            random.uniform(-1, 1, (EXAMPLES, 2 * policy.agent.lstm.hidden_size))
+        ).float()
+    if policy.needs_mask:  # each row allows the best-drawn option of every part, and some others
+        draws = [torch.tensor(random.random((EXAMPLES, options))) for options in policy.agent.choices]
+        examples["action_mask"] = torch.cat([draw >= draw.amax(1, keepdim=True) / 2 for draw in draws], 1)
+
+    def reference(inputs: Inputs) -> dict[str, np.ndarray]:
+        arrays = {name: part.numpy() for name, part in inputs.items()}
+        policy.state = arrays.get("state")
+        batch = assemble(translator.space, (arrays[name] for name in obs_names))
+        actions = policy(batch, deterministic=True, action_mask=arrays.get("action_mask"))
+        names = [name for name, _ in parts_of(action_space, "actions")]
+        outputs = dict(zip(names, disassemble(action_space, actions), strict=True))
+        return outputs | ({"next_state": policy.state} if policy.agent.lstm else {})
+
+    return Graph(GeneralPolicy(policy), examples, reference)
+
+
 def parts_of(space: Space, name: str = "obs") -> Iterator[tuple[str, Any]]:
     """Each array in an observation, with its input's name, in the order that Gymnasium flattens them."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -58,6 +87,13 @@ def assemble(space: Space, parts: Iterator[np.ndarray]) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: assemble(part, parts) for key, part in space.items()}
     return tuple(assemble(part, parts) for part in space) if isinstance(space, spaces.Tuple) else next(parts)
+
+
+def disassemble(space: Space, value: Any) -> list[np.ndarray]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [value]
+    keys: Any = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+    return [part for key in keys for part in disassemble(space[key], value[key])]
 
 
 def draw_observations(space: Space, moments: Any) -> Inputs:
@@ -146,25 +182,67 @@ class EnvActions(nn.Module):
         return actions.maximum(self.low).minimum(self.high).to(self.dtype)
 
 
-class FlatPolicy(nn.Module):
-    """The policy of a script that flattens its observations."""
+class Vector(nn.Module):
+    """Parts of an observation, flattened, joined and normalized."""
 
-    def __init__(self, agent: Any, translator: Any) -> None:
+    def __init__(self, parts: list[Space], translator: Any) -> None:
         super().__init__()
         self.encoders = nn.ModuleList(
             OneHot(part) if isinstance(part, spaces.Discrete | spaces.MultiDiscrete) else nn.Identity()
-            for _, part in parts_of(translator.space)
+            for part in parts
         )
         self.precision = torch.float64 if translator.norm_obs else torch.float32
         self.normalizer = Normalizer(translator.moments) if translator.norm_obs else nn.Identity()
-        self.agent, self.to_env_actions = agent, EnvActions(translator.to_env_actions)
 
     def forward(self, *parts: Tensor) -> Tensor:
         columns = [
             encode(part.reshape(part.shape[0], -1)).to(self.precision)
             for encode, part in zip(self.encoders, parts, strict=True)
         ]
-        return self.to_env_actions(self.agent.act(self.normalizer(torch.cat(columns, 1)), torch.zeros(1)))
+        return self.normalizer(torch.cat(columns, 1))
+
+
+class FlatPolicy(nn.Module):
+    """The policy of a script that flattens its observations."""
+
+    def __init__(self, agent: Any, translator: Any) -> None:
+        super().__init__()
+        self.vector = Vector([part for _, part in parts_of(translator.space)], translator)
+        self.agent, self.to_env_actions = agent, EnvActions(translator.to_env_actions)
+
+    def forward(self, *parts: Tensor) -> Tensor:
+        return self.to_env_actions(self.agent.act(self.vector(*parts), torch.zeros(1)))
+
+
+class GeneralPolicy(nn.Module):
+    """Takes the observation's parts, then the state and the mask if the policy has them."""
+
+    def __init__(self, policy: Any) -> None:
+        super().__init__()
+        translator, parts = policy.translator, [part for _, part in parts_of(policy.translator.space)]
+        starts = np.cumsum([0, *map(spaces.flatdim, parts)]).tolist()
+        self.images = {starts.index(image.columns.start): name for name, image in translator.images.items()}
+        self.in_vector = [i for i in range(len(parts)) if i not in self.images]
+        self.vector = Vector([parts[i] for i in self.in_vector], translator)
+        self.extras = ["state"] * bool(policy.agent.lstm) + ["mask"] * policy.needs_mask
+        self.agent, self.columns = policy.agent, translator.to_env_actions.columns
+        self.to_env_actions = nn.ModuleList(map(EnvActions, translator.to_env_actions.maps))
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        nothing = torch.zeros(inputs[0].shape[0], 0)
+        obs = {"vector": self.vector(*(inputs[i] for i in self.in_vector)) if self.in_vector else nothing}
+        obs |= {"state": nothing} | dict(
+            zip(self.extras, inputs[len(inputs) - len(self.extras) :], strict=True)
+        )
+        for i, name in self.images.items():
+            image = self.agent.images[name]
+            pixels = inputs[i].float()
+            obs[name] = (pixels.movedim(-1, -3) if image.channels_last else pixels).reshape(-1, *image.shape)
+        actions, state = self.agent.act(obs, torch.zeros(1))
+        parts = [
+            to_env(actions[:, own]) for to_env, own in zip(self.to_env_actions, self.columns, strict=True)
+        ]
+        return (*parts, state) if self.agent.lstm else tuple(parts)
 
 
 class AtariPolicy(nn.Module):

@@ -62,7 +62,7 @@ def plan(args: Args) -> list[Job]:
         # A rerun finds its runs by these names, so the recipe must not change.
         readable = re.sub(r"[^\w.=-]", "-", f"{script.stem}__{env}__{flags}", flags=re.ASCII)[:100]
         identity = shlex.join(words)  # names lose characters
-        if config := config_in(words):  # an edited file is another experiment
+        if config := config_in(words, script.stem):  # an edited file is another experiment
             identity += json.dumps(config, sort_keys=True, default=str)
         folder = args.output / f"{readable}__{seed}__{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
         jobs[folder] = Job(script, words, folder)

@@ -55,7 +55,8 @@ def make_job(args: Args, folder: str, seed: int, words: list[str]) -> Job:
 def best_settings(args: Args, script: ModuleType, run: dict[str, Any], tuned: list[str]) -> dict[str, Any]:
     """Of a run's settings: those that were tuned, then the others that a new run needs to learn alike."""
     defaults = script.plain(script.Args())
-    given = {"env_id", *named_in(args.script_words), *map(field_name, config_in(args.script_words))}
+    config = config_in(args.script_words, script.SCRIPT)
+    given = {"env_id", *named_in(args.script_words), *map(field_name, config)}
     changed = [name for name in defaults if name in given or run.get(name, defaults[name]) != defaults[name]]
     others = [name for name in changed if name not in INCIDENTAL | {"stop_at_return"}]
     return {name: run[name] for name in [*map(field_name, tuned), *others]}

@@ -267,29 +267,6 @@ class Square(Bandit):
         return float(action == self.side)
 
 
-class Masked(Bandit):
-    """Allows two of four actions, and pays for the higher one."""
-
-    def __init__(self):
-        super().__init__()
-        self.action_space = spaces.Discrete(4)
-
-    def reset(self, *, seed=None, options=None):
-        obs, _ = super().reset(seed=seed)
-        self.mask = self.np_random.permutation([True, True, False, False])
-        return obs, {"action_mask": self.mask.copy()}
-
-    def step(self, action):
-        assert self.mask[action], f"masked action {action}"
-        return (
-            self.observe(),
-            float(not self.mask[action + 1 :].any()),
-            True,
-            False,
-            {"action_mask": self.mask},
-        )
-
-
 class Shows(Bandit):
     """Declares `space` and shows `value`, whether or not it fits."""
 
@@ -344,5 +321,5 @@ def make_bandit(prize=1.0):
 
 
 LIMITS = {Chain: 5, FiveSteps: 5, Bandit: 1, Noise: 8, Faulty: 10, OldApi: 10, GlobalNoise: 4, Learner: 2}
-for probe in (Probe, Target, Sees, Replay, TwoSteps, Sloppy, Square, Masked, Shows, Cue, *LIMITS):
+for probe in (Probe, Target, Sees, Replay, TwoSteps, Sloppy, Square, Shows, Cue, *LIMITS):
     gym.register(f"{probe.__name__}-v0", probe, max_episode_steps=LIMITS.get(probe))

@@ -21,6 +21,7 @@ import dppo
 import ppo
 import ppo_atari
 import ppo_continuous
+import ppo_general
 import reinforce
 import trpo
 
@@ -30,7 +31,7 @@ MLP_PPO = (ppo, ppo_continuous)
 ALL_PPO = (*MLP_PPO, ppo_atari, dppo)
 VECTORIZED = (*MLP_PPO, trpo, dppo)
 MLP = (*VECTORIZED, reinforce)
-ALL = (*MLP, ppo_atari)
+ALL = (*MLP, ppo_atari, ppo_general)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 
@@ -107,7 +108,11 @@ def rollout(script, *args, **kwargs):
     if script is reinforce:
         buffer = batch = script.collect_rollout(agent, envs, args)
     else:
-        sizes = [args.device] if script is ppo_atari else [envs.obs_size, envs.action_size]
+        sizes = (
+            [args.device]
+            if script is ppo_atari
+            else [envs.blank if script is ppo_general else envs.obs_size, envs.action_size]
+        )
         buffer = script.RolloutBuffer(args.num_steps, args.num_envs, *sizes)
         script.collect_rollout(agent, envs, buffer, args.device)
         batch = script.make_batch(buffer, args)

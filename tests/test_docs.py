@@ -69,7 +69,7 @@ def test_every_detail_is_marked_listed_and_tested():
     rows = re.findall(
         r"^\| (\d+) \|.*?\| `([\w.]+)` \|", (ROOT / "docs/details.md").read_text(), re.MULTILINE
     )
-    assert [int(number) for number, _ in rows] == list(range(1, 33))
+    assert [int(number) for number, _ in rows] == list(range(1, 38))
     tests = "".join(path.read_text() for path in TESTS.glob("test_*.py"))
     sources = [Path(script.__file__).read_text() for script in ALL]
     for number, place in rows:

@@ -13,8 +13,10 @@ import torch
 from pytest import approx
 from torch.distributions import Normal, kl_divergence
 
+import atari_worker
 import dppo
 import dppo_worker
+import ppo_atari
 import ppo_continuous
 from helpers import (
     LOOPBACK,
@@ -190,8 +192,55 @@ def test_workers_given_different_settings_all_refuse():
         worker.is_refused("different --update-epochs")
 
 
-def test_it_runs_under_torchrun():
+def test_torchrun_restarts_a_run_whose_worker_died():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node", "2", dppo.__file__, *flags(dppo, eval_episodes=1)]
-    output = subprocess.run(command, env=os.environ | LOOPBACK, check=True, capture_output=True, text=True)
-    assert output.stdout.count("Evaluation") == 1 and len(logged("losses/kl")) == 1
+    settings = {"total_timesteps": 640, "checkpoint_every": 0, "eval_episodes": 1, "run_dir": None}
+    words = flags(dppo, "Faulty", {"fault": "kill", "rank": 1}, **settings)
+    command = [*torchrun, "--nproc-per-node", "2", "--max-restarts", "1", dppo.__file__, *words]
+    environment = os.environ | LOOPBACK | {"PYTHONPATH": str(TESTS)}
+    output = subprocess.run(command, env=environment, check=True, capture_output=True, text=True, timeout=240)
+    (folder,) = Path("runs").iterdir()
+    assert output.stdout.count("Evaluation") == 1 and "from step 384" in output.stdout
+    assert [step for step, _ in curves(folder)["losses/kl"]] == [128, 256, 384, 512, 640]
+
+
+def test_the_writers_evaluation_stops_every_worker():
+    settings = {"total_timesteps": 1e9, "eval_every": 256, "eval_episodes": 1, "stop_at_return": 0}
+    finish(launch(dppo, *flags(dppo, "Cue", log_info=("t",), **settings)))
+    assert checkpoint()["global_step"] == checkpoint("run/best")["global_step"] == 256
+    assert logged("info/t") == [3] * len(episodes())
+
+
+def test_more_workers_than_gpus_are_told_so(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(dppo.dist, "is_initialized", lambda: True)
+    with pytest.raises(dppo.RunError, match="a GPU of its own, and this machine has 2 for 3"):
+        dppo.prepare(dppo.Args(device="cuda"))
+
+
+def test_two_atari_workers_take_one_workers_step_on_the_joined_batch():
+    finish(launch(TESTS / "atari_worker.py"))
+    first, second = (torch.load(f"rank{rank}.pt", weights_only=True) for rank in range(2))
+    assert torch.equal(first["end"], second["end"])
+
+    run = rollout(ppo_atari, **atari_worker.SETTINGS)
+    assert torch.equal(torch.cat([first["batch"][0][:2], second["batch"][0][:2]]), run.batch.obs[:4])
+    start = flat(run.agent.parameters())
+    both = ppo_atari.Batch(*(torch.cat(pair) for pair in zip(first["batch"], second["batch"], strict=True)))
+    ppo_atari.update(run.agent, torch.optim.SGD(run.agent.parameters(), 1.0), both, 0.1, run.args)
+    step = flat(run.agent.parameters()) - start
+    assert step.norm() > 1e-3 and (first["end"] - start - step).norm() < 1e-3 * step.norm()
+
+
+def test_a_killed_atari_job_resumes_with_every_game_logged_once():
+    settings = {"num_steps": 4, "total_timesteps": 40, "max_episode_frames": 40, "checkpoint_every": 0}
+    writer, other = launch(ppo_atari, *flags(ppo_atari, **settings | {"total_timesteps": 1e9}))
+    wait_for(lambda: "steps/s" in writer.stdout)
+    other.process.kill()
+    writer.is_refused("lost contact")
+    budget = checkpoint()["global_step"] + 24
+    finish(launch(ppo_atari, "--resume", "run", "--total-timesteps", budget))
+    assert [step for step, _ in curves()["losses/entropy"]] == list(range(8, budget + 1, 8))
+    steps = [step for step, *_ in episodes()]
+    assert steps == sorted(set(steps)) and {step % 2 for step in steps} == {0, 1}  # both workers' games

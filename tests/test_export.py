@@ -15,9 +15,11 @@ import dppo
 import ppo
 import ppo_atari
 import ppo_continuous
+import ppo_general
 import reinforce
 import trpo
 from envs import TARGETS, Bandit
+from general_envs import Gauntlet
 from helpers import TESTS, checkpoint, contents, train
 from onefile_rl import export, graphs
 
@@ -130,28 +132,25 @@ def write_copy(old, new):
     Path("my ppo.py").write_text(source.replace(old, new))
 
 
-WITH_MEMORY = """
-    def _graph(self):
-        class Step(nn.Module):
-            def forward(self, obs, state):
-                return obs.argmax(1), state + obs
+def test_the_general_policy_exports_with_its_state_and_mask():
+    policy = train(ppo_general, env_id="general_envs:Gauntlet", lstm=True, ortho_init=False)
+    export.main(["run", "--output", "out/a b.onnx"])
+    env, state = Gauntlet(), np.zeros((1, 128), np.float32)
+    obs, info = env.reset(seed=0)
+    for _ in range(3):
+        inputs = {f"obs.{key}": np.asarray(part)[None] for key, part in obs.items()}
+        inputs |= {"state": state, "action_mask": info["action_mask"][None]}
+        door, push, state = run_onnx(inputs, "out/a b.onnx")
+        action = policy(obs, deterministic=True, action_mask=info["action_mask"])
+        assert door[0] == action["door"] and push[0] == pytest.approx(action["push"], abs=1e-5)
+        obs, *_, info = env.step(action)
 
-        def reference(inputs):
-            obs, state = (part.numpy() for part in inputs.values())
-            return {"actions": obs.argmax(1), "next_state": state + obs}
 
-        return Step(), {"obs": torch.randn(3, 4), "state": torch.randn(3, 4)}, reference
-
-    def get_extra_state("""
-
-
-def test_a_copy_may_bring_a_graph_with_more_inputs_and_outputs():
-    train(ppo)
-    write_copy("    def get_extra_state(", WITH_MEMORY)
-    export.main(["run", "--script", "my ppo.py", "--output", "out/a b.onnx"])
-    ones = np.ones((1, 4), np.float32)
-    actions, state = run_onnx({"state": ones, "obs": np.float32([[0, 0, 5, 0]])}, "out/a b.onnx")
-    assert (actions.tolist(), state.tolist()) == ([2], [[1, 1, 6, 1]])
+def test_the_general_policy_exports_an_image_alone():
+    policy = train(ppo_general, "Square", ortho_init=False)
+    export.main(["run"])
+    images = np.random.default_rng(0).integers(256, size=(4, 24, 32, 3), dtype=np.uint8)
+    assert run_onnx({"obs": images})[0].tolist() == policy(images, deterministic=True).tolist()
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,10 @@ import pytest
 import torch
 from pytest import approx
 
-from helpers import ALL, TESTS, checkpoint, curves, each, episodes, flat, saved_weights
+import ppo_general
+from helpers import ALL, TESTS, checkpoint, curves, episodes, flat, saved_weights
 
-every_format = pytest.mark.parametrize("version", [1])
+FIXTURES = [(script, 2) for script in ALL] + [(script, 1) for script in ALL if script is not ppo_general]
 
 
 def unpack(script, version):
@@ -27,8 +28,7 @@ def unpack(script, version):
     assert checkpoint()["format_version"] == version
 
 
-@each(*ALL)
-@every_format
+@pytest.mark.parametrize("script, version", FIXTURES, ids=lambda value: getattr(value, "__name__", value))
 def test_a_released_run_loads_evaluates_and_resumes(script, version):
     unpack(script, version)
     recorded, before, old_curve = json.loads(Path("run/eval.json").read_text()), episodes(), curves()

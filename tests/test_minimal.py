@@ -18,12 +18,13 @@ import envs  # noqa: F401 (registers Noise-v0)
 import ppo
 import ppo_atari
 import ppo_continuous
+import ppo_general
 import reinforce
 import trpo
-from helpers import ROOT, checkpoint, contents, curves, each, episodes, flat, spy
+from helpers import checkpoint, contents, curves, each, episodes, flat, spy
 
-SCRIPTS = (reinforce, ppo, ppo_continuous, ppo_atari, trpo)
-DISCRETE, CONTINUOUS = (reinforce, ppo), (ppo_continuous, trpo)
+SCRIPTS = (reinforce, ppo, ppo_continuous, ppo_atari, trpo, ppo_general)
+DISCRETE, CONTINUOUS = (reinforce, ppo, ppo_general), (ppo_continuous, trpo)
 LIMIT = 7
 
 
@@ -80,15 +81,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:gymnasium")  # its 
 # No value here is any script's default.
 UNUSUAL = {"seed": 5, "gamma": 0.9, "gae_lambda": 0.8, "learning_rate": 4e-3, "anneal_lr": False}
 UNUSUAL |= {"clip_coef": 0.03, "ent_coef": 0.05, "vf_coef": 0.7, "max_grad_norm": 0.3}
-UNUSUAL |= {"max_kl": 0.2, "cg_iters": 6, "cg_damping": 0.01}
+UNUSUAL |= {"max_kl": 0.2, "cg_iters": 6, "cg_damping": 0.01, "lstm_size": 24}
 
 
 def minimal(script):
-    return import_module(f"minimal.{script.__name__}")
+    return import_module("minimal.ppo_lstm" if script is ppo_general else f"minimal.{script.__name__}")
 
 
 def source(script):
-    return (ROOT / "minimal" / f"{script.__name__}.py").read_text()
+    return Path(minimal(script).__file__).read_text()
 
 
 def small(script, **overrides):
@@ -118,7 +119,7 @@ def refusal(script, **overrides):
 def compare(script, monkeypatch, **overrides):
     """Train both scripts, and demand the same result. Returns what the minimal one's envs gave it."""
     settings = small(script, **overrides) | {"run_dir": "full", "eval_episodes": 0, "num_threads": 1}
-    script.train(script.Args(**settings))
+    script.train(script.Args(**settings, **({"lstm": True} if script is ppo_general else {})))
     steps, first_weights, update = spy(monkeypatch, minimal(script).Envs, "step"), [], minimal(script).update
 
     def watched_update(agent, *rest):
@@ -181,7 +182,7 @@ def test_same_where_atari_rewards_exceed_one(monkeypatch):
     assert flat(result[1] for result in results).max() == 1 < episodes("full")[0][1]
 
 
-@each(reinforce, ppo, ppo_continuous, trpo)
+@each(reinforce, ppo, ppo_continuous, trpo, ppo_general)
 def test_same_at_the_default_sizes(script, monkeypatch):
     usual = dataclasses.asdict(minimal(script).Args())
     env_id = "Pendulum-v1" if script in CONTINUOUS else usual["env_id"]
@@ -205,6 +206,8 @@ def test_trpo_rejects_the_same_steps(monkeypatch):
 @each(*SCRIPTS)
 def test_flags_have_the_full_scripts_names_and_defaults(script):
     ours, theirs = dataclasses.asdict(minimal(script).Args()), dataclasses.asdict(script.Args())
+    if script is ppo_general:
+        theirs = dataclasses.asdict(script.prepare(script.Args(lstm=True)))
     assert ours.items() <= theirs.items()
     assert {"env_id", "total_timesteps", "seed", "run_dir", "num_steps", "learning_rate"} <= set(ours)
 
@@ -258,8 +261,9 @@ def test_an_earlier_run_is_left_alone(script):
         (ppo, {*range(1, 14)}),
         (ppo_atari, {*range(1, 23)} - {13}),
         (ppo_continuous, {*range(1, 14), *range(23, 32)}),
+        (ppo_general, {*range(1, 14), *range(33, 38)}),
     ],
-    ids=["ppo", "ppo_atari", "ppo_continuous"],
+    ids=["ppo", "ppo_atari", "ppo_continuous", "ppo_lstm"],
 )
 def test_every_default_detail_is_marked(script, details):
     assert {int(number) for number in re.findall(r"# Detail (\d+): \w", source(script))} == details
@@ -270,7 +274,10 @@ def test_stands_alone_with_the_full_scripts_sections(script):
     def banners(text):
         return re.findall(r"(?m)^# ---- (\w+)", text)
 
-    assert banners(source(script)) == banners(Path(script.__file__).read_text())
+    full = [
+        name for name in banners(Path(script.__file__).read_text()) if name not in ("Workers", "Compiling")
+    ]
+    assert banners(source(script)) == full
     nodes = list(ast.walk(ast.parse(source(script))))
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]

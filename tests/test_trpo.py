@@ -109,3 +109,13 @@ def test_advantages_are_normalized_over_the_batch_and_the_critic_is_clipped_alon
     trpo.fit_critic(run.agent, run.optimizer, run.batch, run.args)
     assert [arguments[1] for arguments, _ in clips] == [0.5] * 4
     assert torch.equal(policy, flat(run.agent.policy_parameters()))
+
+
+@pytest.mark.parametrize("num_envs", [5, 8, 10])
+def test_the_fisher_matrix_sees_every_env(num_envs, monkeypatch):
+    run = rollout(trpo, num_envs=num_envs)
+    env_of_each_row = torch.arange(len(run.batch.obs))[:, None].expand(-1, 4) % num_envs
+    calls = spy(monkeypatch, run.agent, "forward")
+    trpo.make_fisher_product(run.agent, run.batch._replace(obs=env_of_each_row.float()), run.args)
+    (((seen,), _),) = calls
+    assert set(seen[:, 0].tolist()) == set(range(num_envs)) and len(seen) < len(run.batch.obs) / 4

@@ -41,6 +41,7 @@ class Copy:
 
 
 POLICY = "Agent Agent.__init__ Agent.draw_noise Agent.act Agent.forward RolloutBuffer.__init__ make_agent"
+WITHOUT_COMPILE = {"        if self.args.compile:\n            _hurry_adam(self.optimizer)\n": ""}
 # A home comes before its copies.
 COPIES = {
     "ppo_continuous.py": Copy("ppo.py", own=f"{POLICY} SCRIPT ActionMap."),
@@ -57,6 +58,7 @@ COPIES = {
         "collect_rollout update train Envs. check_learning POSITIVE_SETTINGS",
         lacks="Args.compile Compiling. make_flat_env SerialEnvs. _ProcessEnvs. _serve_env _WORKER_PATIENCE "
         "_WorkerError",
+        edits=WITHOUT_COMPILE,
     ),
     "variants/dppo.py": Copy(
         "ppo_continuous.py",
@@ -65,6 +67,7 @@ COPIES = {
         "POSITIVE_SETTINGS Run.__init__ Run.record main",
         lacks="Args.compile Compiling.",
         edits={
+            **WITHOUT_COMPILE,
             "load_checkpoint(source)": "load_checkpoint(source, together=True)",
             "load_checkpoint(folder)\n": "load_checkpoint(folder, together=True)\n",
             "(folder: str | Path) -> dict": "(folder: str | Path, together: bool = False) -> dict",
@@ -79,13 +82,16 @@ COPIES = {
         "ppo_continuous.py",
         own="SCRIPT POSITIVE_SETTINGS Args Args.total_timesteps Args.num_envs Args.num_steps Args.norm_obs "
         "Args.norm_reward Args.learning_rate Args.update_epochs Args.num_minibatches Args.ent_coef Agent. "
-        "RolloutBuffer.__init__ as_rows collect_rollout Batch.obs make_batch minibatches make_agent _parts_of "
-        "_nest _ActionTree. _row _find_mask _check_masks _MaskedEnv. _as_image Translator. _is_batched "
-        "_is_envpool _make_batched _trial_env _flatten_batch _BatchedEnvs. Envs. Policy Policy.__init__ "
-        "Policy.reset Policy.forward Policy._act _play_batched play_episodes _naming _fill_defaults "
-        "_check_features",
+        "RolloutBuffer.__init__ as_rows collect_rollout Batch.obs make_batch minibatches make_agent "
+        "_parts_of _nest _ActionTree. _row _find_mask _check_masks _MaskedEnv. _as_image Translator. "
+        "_is_batched _is_envpool _make_batched _trial_env _flatten_batch _BatchedEnvs. Envs. Policy "
+        "Policy.__init__ Policy.reset Policy.forward Policy._act _play_batched play_episodes _naming "
+        "_fill_defaults _check_features",
         edits={
             "envs.obs_size, envs.action_size)": "envs.blank, envs.action_size)",
+            "check_step_api(env: gym.Env)": "check_step_api(env: gym.Env, wrapped: gym.Env)",
+            "env.action_space.seed(0)": "if _find_mask(wrapped, *wrapped.reset(seed=0)) is not None:\n"
+            "        return  # a random action might be illegal\n    env.action_space.seed(0)",
             ": use variants/ppo_general.py": ": recode them with --wrappers",
             "(wrapped, gym.Env)": "(wrapped, gym.Env | gym.vector.VectorEnv)",
             "(found, gym.Env)": "(found, gym.Env | gym.vector.VectorEnv)",
@@ -104,7 +110,7 @@ COPIES = {
         own="Agent. RolloutBuffer.__init__ Args.env_id Args.num_envs Args.device Args.num_threads "
         "collect_rollout minibatches update train find_game describe_protocol make_games make_agent Envs. "
         "Policy. play_episodes SCRIPT POSITIVE_SETTINGS check_learning check_video _check_spaces",
-        lacks="Environments. remake_batch",
+        lacks="Environments. remake_batch _hurry_adam",
         edits={
             "    if folder:\n        _check_saved_code(merged, set(base) - given, folder)\n": "",
             "    if needs_env:\n        _check_saved_code(args, _ENV_SETTINGS, Path(run_dir))\n": "",

@@ -1,0 +1,90 @@
+"""--compile changes the speed and nothing else."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from pytest import approx
+
+import ppo
+import ppo_continuous
+import trpo
+from helpers import Command, edited, episodes, flags, logged, run_with, saved_weights, spy, train
+
+
+def assert_like_eager():
+    torch.testing.assert_close(saved_weights(), saved_weights("eager"), atol=2e-5, rtol=0)
+    assert logged("losses/approx_kl") == approx(logged("losses/approx_kl", "eager"), rel=0.01)
+    assert [length for *_, length in episodes()] == [length for *_, length in episodes("eager")]
+
+
+def test_compiled_and_eager_agree_and_resume_each_other(monkeypatch, capsys):
+    settings = {"num_envs": 3, "num_steps": 21, "total_timesteps": 189, "learning_rate": 0.003}
+    settings |= {"anneal_clip": True, "clip_coef": 0.02, "target_kl": 2e-4, "update_epochs": 3}
+    traces, losses = spy(monkeypatch, ppo, "_trace"), spy(monkeypatch, ppo, "ppo_loss")
+    train(ppo, compile=True, **settings)
+    assert len(traces) == 3 and len(losses) == 2  # two sizes of minibatch, and the action
+    train(ppo, run_dir="eager", **settings)
+    assert len(losses) - 2 < 3 * 3 * 2 and max(logged("losses/clipfrac")) > 0
+    run_with(ppo, "--resume", "run", "--total-timesteps", 315, "--no-compile")
+    run_with(ppo, "--resume", "eager", "--total-timesteps", 315, "--compile")
+    assert_like_eager()
+    assert capsys.readouterr().err == ""
+
+
+def test_edits_to_the_loss_and_the_network_are_what_gets_compiled(capsys):
+    noise = "agent(batch.obs, batch.actions + 0.1 * torch.randn_like(batch.actions))"
+    script = edited(
+        ppo_continuous,
+        ("agent(batch.obs, batch.actions)", noise),
+        ("activation()]", "nn.LayerNorm(fan_out), nn.Softsign()]"),
+    )
+    for folder in ("run", "eager"):
+        train(
+            script, "Noise", run_dir=folder, total_timesteps=192, compile=folder == "run", hidden_sizes=(8,)
+        )
+    assert_like_eager()
+    assert min(logged("losses/approx_kl")) > 1e-3 and capsys.readouterr().err == ""
+
+
+def test_trpo_compiles_its_critic_and_its_action(monkeypatch):
+    traces = spy(monkeypatch, trpo, "_trace")
+    for folder in ("run", "eager"):
+        train(trpo, run_dir=folder, compile=folder == "run", hidden_sizes=())
+    torch.testing.assert_close(saved_weights(), saved_weights("eager"), atol=1e-3, rtol=0)
+    assert len(traces) == 2 and episodes() == episodes("eager")
+
+
+@pytest.mark.parametrize(
+    "edit, reason",
+    [
+        (('_TRACEABLE_TORCH = "2.13."', '_TRACEABLE_TORCH = "0."'), "tracing is for the CPU and torch 0.x"),
+        (
+            (
+                "                run.record(",
+                "                args.ent_coef *= 30\n                run.record(",
+            ),
+            "changed",
+        ),
+    ],
+    ids=["another torch", "a schedule of the user's"],
+)
+def test_what_cannot_be_traced_falls_back_on_torch_compile(edit, reason, capsys, monkeypatch):
+    # torch.compile's own kernels take minutes to build, and are not what is being tested.
+    monkeypatch.setattr(torch, "compile", lambda f, compile=torch.compile, **_: compile(f, backend="eager"))
+    script = edited(ppo, edit)
+    for folder in ("run", "eager"):
+        train(script, run_dir=folder, compile=folder == "run", hidden_sizes=())
+    assert_like_eager()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "using torch.compile" in line and reason in line
+
+
+def test_with_no_compiler_it_says_so_and_trains_eagerly():
+    no_compiler = "from torch._inductor import config; config.cpp.cxx = ('no-such-compiler',)"
+    cache = str(Path("cache").resolve())
+    command = Command(ppo, *flags(ppo, compile=True), setup=no_compiler, TORCHINDUCTOR_CACHE_DIR=cache)
+    (line,) = command.succeeds().stderr.splitlines()
+    assert "needs a working C++ compiler" in line
+    train(ppo, run_dir="eager")
+    assert_like_eager()

@@ -1,0 +1,289 @@
+"""variants/ppo_general.py: each feature, and all of them together."""
+
+import math
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from pytest import approx
+
+import general_envs
+import ppo
+import ppo_continuous
+import ppo_general
+from helpers import (
+    Command,
+    checkpoint,
+    each,
+    episodes,
+    flags,
+    logged,
+    read_json,
+    rollout,
+    run_with,
+    saved_weights,
+    small_settings,
+    train,
+)
+
+MODES = ["NextStep", "SameStep", "Disabled", "Tensors"]
+
+
+def on(name, mode=None, **env_kwargs):
+    """Settings for a probe of general_envs.py, batched if there is a mode."""
+    if mode:
+        return {"env_id": "general_envs:batched", "env_kwargs": env_kwargs | {"probe": name, "mode": mode}}
+    return {"env_id": f"general_envs:{name}", "env_kwargs": env_kwargs}
+
+
+def score():
+    return read_json("run/eval.json")["mean_return"]
+
+
+def learn(steps, **settings):
+    settings = {"num_envs": 8, "num_steps": 16, "learning_rate": 0.01, "update_epochs": 4} | settings
+    return train(ppo_general, total_timesteps=steps, deterministic=True, eval_episodes=24, **settings)
+
+
+@each(ppo, ppo_continuous)
+@pytest.mark.parametrize("unusual", [False, True])
+def test_on_a_plain_env_it_is_the_plain_script(script, unusual):
+    settings = {"env_id": small_settings(script)["env_id"], "total_timesteps": 2048, "eval_episodes": 1}
+    if unusual:
+        settings = small_settings(script, "Noise", norm_obs=True, norm_reward=True, recompute_advantages=True)
+    script.train(script.Args(run_dir="plain", **settings))
+    ppo_general.train(ppo_general.Args(run_dir="run", **settings))
+    torch.testing.assert_close(checkpoint()["agent"], checkpoint("plain")["agent"], rtol=0, atol=0)
+    assert episodes() == episodes("plain") != []
+    differing = {
+        name for name, value in checkpoint("plain")["args"].items() if checkpoint()["args"][name] != value
+    }
+    assert differing == {"exp_name", "run_dir"}
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_an_lstm_defaults_to_eight_envs_in_four_minibatches(env_id):
+    args = ppo_general.prepare(ppo_general.parse_args(["--env-id", env_id, "--lstm", "--no-norm-obs"]))
+    assert (args.num_envs, args.num_minibatches, args.norm_obs) == (8, 4, False)
+
+
+@pytest.mark.parametrize("mode", [None, "NextStep"])
+def test_every_feature_together_reaches_the_best_return(mode):
+    learn(5120, lstm=True, lstm_size=16, learning_rate=3e-3, clip_vloss=False, **on("Gauntlet", mode))
+    assert score() == 2 and {length for *_, length in episodes()} == {3}
+
+
+def test_without_memory_the_best_return_is_out_of_reach():
+    learn(2048, learning_rate=3e-3, clip_vloss=False, **on("Gauntlet"))
+    assert 1.2 < score() < 1.8
+
+
+def test_detail_33_lstm_initialization():
+    lstm = rollout(ppo_general, lstm=True).agent.lstm
+    for weights in (lstm.weight_ih_l0, lstm.weight_hh_l0):
+        torch.testing.assert_close(weights.T @ weights, torch.eye(weights.shape[1]), atol=1e-5, rtol=0)
+    assert not lstm.bias_ih_l0.any() and not lstm.bias_hh_l0.any()
+
+
+def test_detail_34_states_start_at_zero_and_carry_into_the_next_rollout():
+    run = rollout(ppo_general, "Noise", lstm=True, num_steps=5)
+    last = run.buffer.next_obs["state"][-1].copy()
+    assert not run.buffer.obs["state"][0].any() and last.all()
+    ppo_general.collect_rollout(run.agent, run.envs, run.buffer, "cpu")
+    assert np.array_equal(run.buffer.obs["state"][0], last)
+
+
+def test_detail_35_an_ending_clears_the_state_after_the_time_limit_is_valued_with_it():
+    run = rollout(ppo_general, "Noise", lstm=True, num_steps=12)
+    seen, reached = (torch.tensor(obs["vector"][:8, 0]) for obs in (run.buffer.obs, run.buffer.next_obs))
+    assert run.buffer.truncated[7].all() and not run.buffer.obs["state"][8].any()
+    episode = torch.cat([seen, reached[-1:]])
+    features = torch.cat([episode, run.agent.lstm(episode)[0]], 1)
+    assert run.buffer.next_values[7, 0] == approx(run.agent.critic(features)[-1].item(), abs=1e-5)
+
+
+def test_detail_36_a_minibatch_is_whole_envs_in_order():
+    run = rollout(ppo_general, "Noise", lstm=True, num_envs=5, num_steps=12, update_epochs=1)
+    used = []
+    for minibatch in ppo_general.minibatches(run.batch, run.args):
+        envs = minibatch.obs["env"][::12].tolist()
+        assert np.array_equal(
+            minibatch.obs["vector"], np.vstack(run.buffer.obs["vector"].swapaxes(0, 1)[envs])
+        )
+        used += envs
+    assert sorted(used) == [0, 1, 2, 3, 4] != used
+
+
+@pytest.mark.parametrize("mode", [None, "NextStep"])
+def test_detail_37_replay_gives_a_first_ratio_of_one_and_gradients_through_time(mode):
+    run = rollout(ppo_general, lstm=True, num_steps=10, ortho_init=False, **on("Gauntlet", mode))
+    ppo_general.collect_rollout(run.agent, run.envs, run.buffer, "cpu")  # this one starts mid-episode
+    minibatch = next(ppo_general.minibatches(ppo_general.make_batch(run.buffer, run.args), run.args))
+    assert minibatch.obs["state"][0].any()
+    minibatch.obs["state"][~minibatch.obs["first"]] = 9  # these must not be read
+    log_probs, _, values = run.agent(
+        minibatch.obs | {"vector": minibatch.obs["vector"].requires_grad_()}, minibatch.actions
+    )
+    torch.testing.assert_close((log_probs, values), (minibatch.old_log_probs, minibatch.old_values))
+
+    start = int(minibatch.obs["first"].nonzero()[1])
+    (reach,) = torch.autograd.grad(values[start + 2], minibatch.obs["vector"])
+    assert reach.flatten().nonzero().flatten().tolist() == [start, start + 1, start + 2]
+
+
+def test_the_policy_keeps_its_state_until_it_is_reset():
+    policy = train(ppo_general, "Noise", {"continuous": True}, lstm=True)
+    obs = np.ones((2, 2))
+    first, second = policy(obs, True), policy(obs, True)
+    policy.reset([1])
+    assert not np.array_equal(first, second) and (policy(obs, True) == first).flatten().tolist() == [
+        False,
+        True,
+    ]
+    with pytest.raises(ppo_general.RunError, match="call reset"):
+        policy(obs[0])
+    policy.reset()
+    assert policy(obs[0], True) == approx(first[0], abs=1e-7)
+
+
+@pytest.mark.parametrize("where", ["info", "obs", "method"])
+@pytest.mark.parametrize("mode", [None, *MODES[:3]])
+def test_masks_are_found_and_used_in_acting_entropy_and_evaluation(where, mode):
+    settings = {"norm_obs": True, "eval_episodes": 4, "learning_rate": 0}
+    policy = train(ppo_general, **settings, **on("Masked", mode, where=where))  # it refuses illegal actions
+    assert logged("losses/entropy")[0] == approx(2 * math.log(2), abs=1e-3)
+    assert max(logged("losses/approx_kl")) < 1e-10
+    mask, x = np.int8([0, 0, 1, 0, 1, 0, 0, 0]), np.zeros(1)
+    if where == "obs":
+        assert policy({"action_mask": mask, "x": x}).tolist() == [2, 0]
+        return
+    assert ppo_general.load_policy("run")(x, action_mask=mask).tolist() == [2, 0]
+    with pytest.raises(ppo_general.RunError, match="call it with action_mask="):
+        policy(x)
+
+
+def test_masks_learn_behind_a_frame_stack_in_other_processes():
+    stack = ("gymnasium.wrappers:FrameStackObservation(2)",)
+    settings = {"learning_rate": 0.02, "total_timesteps": 1024, "deterministic": True, "eval_episodes": 20}
+    words = flags(ppo_general, wrappers=stack, async_envs=True, **settings, **on("Masked", where="obs"))
+    Command(ppo_general, *words).succeeds()
+    assert score() == 1
+
+
+@pytest.mark.parametrize(
+    "fault, cause", [("empty", "allows no action"), ("short", "7 entries, for 8 options")]
+)
+def test_a_bad_mask_names_its_step(fault, cause):
+    with pytest.raises(ppo_general.RunError, match=f"at step 10, an action mask .*{cause}"):
+        train(ppo_general, **on("Masked", fault=fault))
+
+
+@pytest.mark.parametrize("lstm", [False, True])
+def test_taxi_takes_no_illegal_action(lstm):
+    train(ppo_general, None, {"max_episode_steps": 30}, env_id="Taxi-v4", lstm=lstm, eval_episodes=2)
+    # A step costs 1 and the delivery pays 20 instead. An illegal pick-up would cost 10.
+    assert {score + length for _, score, length in episodes()} <= {0, 21} and score() >= -30
+    run_with(
+        ppo_general, "--eval-episodes", 1, "--init-from", "run", "--run-dir", "free", "--no-action-masks"
+    )
+    assert read_json("free/eval.json")["mean_return"] < -30
+
+
+@pytest.mark.parametrize(
+    "shape, rows_axis, dtype, as_seen",
+    [
+        ([5, 5], 0, "uint8", (1, 5, 5)),
+        ([5, 5, 3], 0, "float32", (3, 5, 5)),
+        ([7, 7, 20], 0, "bool", (20, 7, 7)),
+        ([3, 17, 20], 1, "uint8", (3, 17, 20)),
+        ([6, 40, 40], 1, "uint8", (6, 40, 40)),
+        ([2, 8, 9, 3], 1, "uint8", (6, 8, 9)),
+        ([2, 3, 8, 9], 2, "uint8", (6, 8, 9)),
+    ],
+)
+def test_images_of_any_layout_are_stored_as_they_come_and_learnt_from(shape, rows_axis, dtype, as_seen):
+    settings = on("Sided", shape=shape, rows_axis=rows_axis, dtype=dtype)
+    stored = rollout(ppo_general, num_steps=2, **settings).buffer.obs["image0"]
+    assert (stored.shape[2:], stored.dtype) == (as_seen, dtype)
+    stored = stored.astype(float)
+    assert not np.ptp(stored, axis=(2, 4)).any() and np.ptp(stored, axis=3).all()  # only rows differ
+    learn(256, learning_rate=5e-4, num_steps=8, **settings)
+    assert score() == 1
+
+
+def test_a_table_of_numbers_is_no_image():
+    assert ppo_general._as_image(spaces.Box(-np.inf, np.inf, (5, 5)), slice(25), ppo_general.Args()) is None
+
+
+@pytest.mark.parametrize("mode", [None, "SameStep"])
+def test_every_part_of_a_nested_action_is_learnt(mode):
+    policy = learn(1536, **on("Nested", mode))
+    assert score() == 8 and general_envs.Nested().action_space.contains(policy(np.zeros(1)))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_batched_env_gives_the_loss_and_the_logs_only_real_steps(mode, monkeypatch):
+    batches, make_batch = [], ppo_general.make_batch
+    # Copied, since a batch shares the buffer's memory.
+    monkeypatch.setattr(
+        ppo_general, "make_batch", lambda *a: batches.append(deepcopy(make_batch(*a))) or batches[-1]
+    )
+    settings = {"num_envs": 3, "gamma": 0.5, "gae_lambda": 0, "log_info": ("length",), "eval_episodes": 7}
+    # With a rate of 0, the final policy still has the critic that valued each batch.
+    policy = train(ppo_general, learning_rate=0, total_timesteps=192, **settings, **on("Countdown", mode))
+    left = torch.cat([batch.obs["vector"] for batch in batches])
+    returns = torch.cat([batch.returns for batch in batches])
+    assert len(left) == checkpoint()["global_step"] >= 192 and left.min() == 1
+
+    values = policy.agent.critic(left - 1).flatten()
+    is_last, ends = left.flatten() == 1, (returns - left.flatten())[left.flatten() == 1]
+    torch.testing.assert_close(returns[~is_last], (left.flatten() + 0.5 * values)[~is_last])
+    assert ends.abs().max() < 1e-6  # the critic values the final 0 at 0, and a reset's 2 to 4 otherwise
+    steps, scores, lengths = zip(*episodes(), strict=True)
+    assert list(scores) == [n * (n + 1) / 2 for n in lengths] and list(lengths) == logged("info/length")
+    assert list(steps) == sorted(set(steps)) and len(scores) == is_last.sum()
+    assert set(read_json("run/eval.json")["returns"]) <= {3, 6, 10}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_batched_envs_time_limit_keeps_its_final_observation_out_of_the_statistics(mode):
+    run = rollout(ppo_general, norm_obs=True, norm_reward=True, **on("Countdown", mode))
+    real, moments = int((~run.buffer.filler).sum()), run.envs.normalizers
+    assert moments["return"].count == approx(real, abs=0.01)
+    assert moments["obs"].count == approx(real + (~run.envs.filler).sum(), abs=0.01)
+    final = run.buffer.next_obs["vector"][-16:][run.buffer.truncated[-16:]]
+    assert len(final) and final.max() < run.buffer.obs["vector"][-16:][~run.buffer.filler[-16:]].min()
+
+
+def test_a_factory_of_fixed_size_sets_the_number_of_envs():
+    settings = {"env_id": "general_envs:three_countdowns", "eval_episodes": 4}
+    train(ppo_general, num_envs=None, **settings)
+    assert checkpoint()["args"]["num_envs"] == 3 and len(read_json("run/eval.json")["returns"]) == 4
+    with pytest.raises(ppo_general.RunError, match="makes 3 envs, and --num-envs is 2"):
+        train(ppo_general, run_dir="other", **settings)
+
+
+def test_a_vector_entry_point_repeats_resumes_and_takes_vector_wrappers():
+    wrappers = ("gymnasium.wrappers.vector:ClipReward(0, 0.5)",)
+    for folder in ("run", "again"):
+        run_with(ppo_general, *flags(ppo_general, run_dir=folder, batched=True, wrappers=wrappers, lstm=True))
+    assert torch.equal(saved_weights(), saved_weights("again"))
+    run_with(ppo_general, "--resume", "run", "--total-timesteps", 512, "--eval-episodes", 3)
+    assert all(score == length / 2 > 3 for _, score, length in episodes()) and score() > 3
+
+
+@pytest.mark.parametrize(
+    "settings, cause",
+    [
+        ({"lstm": True, "num_minibatches": 4}, "--num-envs 2 is too few for --num-minibatches 4"),
+        ({"lstm": True, "compile": True}, "--compile cannot take --lstm"),
+        ({"batched": True, "async_envs": True}, "need separate envs"),
+        ({"batched": True, "env_id": "Acrobot-v1"}, "vector"),
+        ({"action_masks": True}, "gave no action mask"),
+    ],
+)
+def test_what_cannot_be_combined_is_refused(settings, cause):
+    with pytest.raises(ppo_general.RunError, match=cause):
+        train(ppo_general, **settings)
