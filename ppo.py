@@ -1014,7 +1014,7 @@ def _trace(function: Callable, agent: Agent, inputs: tuple) -> Callable[[list[Te
         raise RuntimeError("a graph cannot exchange gradients")
     weights: dict[str, Tensor] = dict(agent.named_parameters()) | dict(agent.named_buffers())
     leaves, layout = pytree.tree_flatten(inputs)
-    learns, results, learners = torch.is_grad_enabled(), [], []
+    learns, results, learners = torch.is_grad_enabled(), [], list[Tensor]()
 
     def on_tensors(*tensors: Tensor) -> list[Tensor]:
         given = iter(tensors)

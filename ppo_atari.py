@@ -578,7 +578,11 @@ def join_workers() -> Iterator[None]:
                 torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
             elif sys.platform == "linux":
                 stack.enter_context(own_cores())
-            dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo")
+            store, own_rank, size = next(dist.rendezvous("env://"))
+            # After a restart, torchrun's store still holds the dead workers' addresses.
+            store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+            backend = "cpu:gloo,cuda:nccl" if has_gpu else "gloo"
+            dist.init_process_group(backend, store=store, rank=own_rank, world_size=size)
             stack.callback(dist.destroy_process_group)
         yield
 
@@ -737,7 +741,7 @@ def _trace(function: Callable, agent: Agent, inputs: tuple) -> Callable[[list[Te
         raise RuntimeError("a graph cannot exchange gradients")
     weights: dict[str, Tensor] = dict(agent.named_parameters()) | dict(agent.named_buffers())
     leaves, layout = pytree.tree_flatten(inputs)
-    learns, results, learners = torch.is_grad_enabled(), [], []
+    learns, results, learners = torch.is_grad_enabled(), [], list[Tensor]()
 
     def on_tensors(*tensors: Tensor) -> list[Tensor]:
         given = iter(tensors)

@@ -57,7 +57,7 @@ def test_links_and_flags_exist(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     known = {ppo.flag(name) for script in ALL for name in vars(script.Args())}
-    known |= {"--cuda", "--help", "--node-rank", "--master-addr"}
+    known |= {"--cuda", "--help", "--node-rank", "--master-addr", "--max-restarts", "--check"}
     tools = "".join(
         path.read_text() for path in [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("onefile_rl/*.py")]
     )

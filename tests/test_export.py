@@ -33,7 +33,7 @@ NESTED = spaces.Dict(
 )
 
 
-class Shows(Bandit):
+class ShowsKind(Bandit):
     def __init__(self, kind="offset", one_of=False):
         super().__init__()
         self.observation_space = spaces.OneOf([spaces.Discrete(2)] * 2) if one_of else NESTED
@@ -44,7 +44,7 @@ class Shows(Bandit):
         return self.observation_space.sample()
 
 
-gym.register("Shows-v0", Shows)
+gym.register("ShowsKind-v0", ShowsKind)
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +81,7 @@ def assert_same_actions(actions, policy, observations):
 
 @pytest.mark.parametrize("script, kind", [(ppo, "multi_discrete_grid"), (trpo, "far_bounds")])
 def test_onnx_takes_each_part_of_a_nested_observation(script, kind, capsys):
-    policy = train_lively(script, env_id="Shows-v0", env_kwargs={"kind": kind}, norm_obs=True)
+    policy = train_lively(script, env_id="ShowsKind-v0", env_kwargs={"kind": kind}, norm_obs=True)
     export.main(["run"])
     singles, inputs = nested_batch()
     assert_same_actions(run_onnx(inputs)[0], policy, singles)
@@ -94,7 +94,7 @@ def test_the_graph_maps_onto_every_action_space(kind):
     own = (ppo_continuous, dppo) if isinstance(TARGETS[kind][0], spaces.Box) else (ppo,)
     singles, inputs = nested_batch()
     for script in (*own, reinforce):
-        policy = train_lively(script, env_id="Shows-v0", env_kwargs={"kind": kind}, norm_obs=True)
+        policy = train_lively(script, env_id="ShowsKind-v0", env_kwargs={"kind": kind}, norm_obs=True)
         actions = graphs.graph_of(policy).module(*map(torch.from_numpy, inputs.values()))
         assert_same_actions(actions.detach().numpy(), policy, singles)
         shutil.rmtree("run")
@@ -171,7 +171,7 @@ def test_a_copy_that_the_graph_cannot_follow_leaves_the_old_file(old, new, cause
 
 
 def test_bad_input_gets_one_line():
-    train(ppo, env_id="Shows-v0", env_kwargs={"one_of": True})
+    train(ppo, env_id="ShowsKind-v0", env_kwargs={"one_of": True})
     swept = shutil.copytree("run", "mine__Env____1__abcdef/best")
     for name, change in {"named": {"script": "../mine"}, "added": {"args": {"beta": 1}}}.items():
         torch.save(checkpoint() | change, Path(shutil.copytree("run", name), "checkpoint.pt"))

@@ -38,7 +38,7 @@ def test_a_released_run_loads_evaluates_and_resumes(script, version):
 
     budget = 2 * checkpoint()["global_step"]
     script.train(script.Args(init_from="run", run_dir="new", total_timesteps=budget // 2, eval_episodes=0))
-    script.train(script.Args(resume="run", total_timesteps=budget, eval_episodes=0))
+    script.train(script.Args(resume="run", total_timesteps=budget, eval_episodes=1))
     assert checkpoint()["global_step"] >= budget and checkpoint("new")["global_step"] > 0
     assert episodes()[: len(before)] == before and len(episodes()) > len(before) > 0
     kls = old_curve["losses/approx_kl"]

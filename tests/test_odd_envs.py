@@ -146,7 +146,7 @@ def test_a_failed_async_worker_is_named_and_none_is_left(method, fault, cause):
         file.write(f"import multiprocessing, ppo\n{patience}\nif __name__ == '__main__':\n")
         file.write(f"    multiprocessing.set_start_method({method!r})\n    ppo.main()\n")
     words = flags(ppo, "Faulty", {"fault": fault, "at": 70}, async_envs=True, num_envs=1, num_steps=64)
-    command = Command("start.py", *words).wait()
+    command = Command(os.path.abspath("start.py"), *words).wait()
     assert command.status == 1 and cause in command.stderr.splitlines()[-1]
     assert checkpoint()["global_step"] == 64
     wait_for(lambda: not [pid for pid in psutil.pids() if is_running_in(command.process.pid, pid)])

@@ -65,6 +65,7 @@ def test_a_stopped_sweep_resumes_a_fine_tuning_with_a_wrapper_that_needs_its_fla
     Command(sweep, *words, **library).succeeds()
     assert f"from step {step}," in Path(f"{folder}.log").read_text()
     assert checkpoint(folder)["global_step"] == 12_800
+    assert checkpoint(folder)["args"]["init_from"] == "old run"
 
 
 def next_step(folder="run"):

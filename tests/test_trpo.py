@@ -113,7 +113,7 @@ def test_advantages_are_normalized_over_the_batch_and_the_critic_is_clipped_alon
 
 @pytest.mark.parametrize("num_envs", [5, 8, 10])
 def test_the_fisher_matrix_sees_every_env(num_envs, monkeypatch):
-    run = rollout(trpo, num_envs=num_envs)
+    run = rollout(trpo, num_envs=num_envs, total_timesteps=1000)
     env_of_each_row = torch.arange(len(run.batch.obs))[:, None].expand(-1, 4) % num_envs
     calls = spy(monkeypatch, run.agent, "forward")
     trpo.make_fisher_product(run.agent, run.batch._replace(obs=env_of_each_row.float()), run.args)

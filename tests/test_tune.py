@@ -109,7 +109,7 @@ def test_a_default_space_varies_settings_that_its_script_accepts(script):
     assert len(space) == len(scripts.KNOWN[script.SCRIPT]) - 1 and "learning-rate" not in space
     searching = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     for _ in range(5):
-        script.check_learning(script.parse_args(search_space.suggest(searching.ask(), space)))
+        script.prepare(script.parse_args(search_space.suggest(searching.ask(), space)))
 
 
 def test_a_range_is_whole_only_where_its_setting_is():

@@ -94,6 +94,7 @@ COPIES = {
             "        return  # a random action might be illegal\n    env.action_space.seed(0)",
             ": use variants/ppo_general.py": ": recode them with --wrappers",
             "(wrapped, gym.Env)": "(wrapped, gym.Env | gym.vector.VectorEnv)",
+            "_wrap(env: gym.Env, text: str) -> gym.Env": "_wrap(env: Any, text: str) -> Any",
             "(found, gym.Env)": "(found, gym.Env | gym.vector.VectorEnv)",
             "    return FlatEnv(make_env(args)": "    env = make_env(args)\n"
             "    return FlatEnv(_MaskedEnv(env, args) if args.action_masks else env",
@@ -222,12 +223,12 @@ def copy_into(text: str, copy: Copy, texts: dict[str, str]) -> str:
 
     place, among_run_flags = 0, False
     for original in originals:
-        names = [part.name for part in parts]
+        present = [part.name for part in parts]
         among_run_flags = original.section == "Settings" and (
             among_run_flags or "# The run" in original.above
         )
-        if original.name in names:
-            place = names.index(original.name)
+        if original.name in present:
+            place = present.index(original.name)
             if not original.is_in(copy.own):
                 parts[place] = updated(parts[place], original)
         elif (original.section in PLUMBING or among_run_flags) and not original.is_in(copy.own):
@@ -273,8 +274,10 @@ def main(check: bool = False, root: Path = ROOT) -> None:
     changed = [name for name in COPIES if texts[name] != before[name]]
     for name in changed:
         if check:
-            sides = (side[name].splitlines(keepends=True) for side in (before, texts))
-            sys.stdout.writelines(difflib.unified_diff(*sides, name, f"{name} as {COPIES[name].home} has it"))
+            old, new = (side[name].splitlines(keepends=True) for side in (before, texts))
+            sys.stdout.writelines(
+                difflib.unified_diff(old, new, name, f"{name} as {COPIES[name].home} has it")
+            )
         else:
             (root / name).write_text(texts[name], encoding="utf-8")
             print(f"rewrote {name}")

@@ -176,7 +176,7 @@ class Image(NamedTuple):
     """How one part of an observation reaches its CNN."""
 
     columns: slice  # where it lies in the flat observation
-    space: gym.spaces.Box
+    space: gym.spaces.Box | gym.spaces.MultiBinary
     channels_last: bool
     shape: tuple[int, int, int]  # channels, height and width, with stacked frames as more channels
     scale: float
@@ -568,7 +568,7 @@ def _find_factory(env_id: str) -> Callable[..., gym.Env] | None:
     return getattr(module, name, None)
 
 
-def _wrap(env: gym.Env, text: str) -> gym.Env:
+def _wrap(env: Any, text: str) -> Any:
     """Apply module:callable or module:callable(arguments). The arguments are read, never run."""
     name, _, arguments = text.partition("(")
     try:
@@ -722,7 +722,8 @@ class _MaskedEnv(gym.Wrapper):
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__(env)
         self.choices = _ActionTree(env.action_space, args).choices
-        self.no_mask = gym.spaces.Box(0, 1, (sum(self.choices),), np.bool_)
+        flags: Any = np.bool_  # which Box takes, though its annotation does not say so
+        self.no_mask = gym.spaces.Box(0, 1, (sum(self.choices),), flags)
         self.observation_space = gym.spaces.Tuple([env.observation_space, self.no_mask])
 
     def show(self, obs: Any, info: dict[str, Any]) -> tuple[Any, np.ndarray]:
@@ -834,7 +835,7 @@ class Translator:
         for name, image in self.images.items():
             pixels = rows[:, image.columns].reshape(-1, *image.space.shape)
             pixels = np.moveaxis(pixels, -1, -3) if image.channels_last else pixels
-            dtype = image.space.dtype if image.space.dtype.itemsize == 1 else np.float32
+            dtype: Any = image.space.dtype if image.space.dtype.itemsize == 1 else np.float32
             inputs[name] = pixels.astype(dtype, order="C").reshape(-1, *image.shape)
         if rows.shape[1] > self.obs_size:
             inputs["mask"] = rows[:, self.obs_size :].astype(bool)
@@ -1125,7 +1126,7 @@ def _make_batched(args: Args, size: int, seed: int) -> Any:
         if factory := _find_factory(args.env_id):
             offers = {"num_envs": size, "seed": seed}  # EnvPool can be seeded only as it is made
             taken = offers if _is_envpool(factory) else inspect.signature(factory).parameters
-            envs = factory(**{key: offers[key] for key in offers if key in taken} | args.env_kwargs)
+            envs: Any = factory(**{key: offers[key] for key in offers if key in taken} | args.env_kwargs)
         else:
             envs = gym.make_vec(args.env_id, size, vectorization_mode="vector_entry_point", **args.env_kwargs)
     if not hasattr(envs, "single_action_space"):
@@ -1150,7 +1151,7 @@ def _trial_env(args: Args) -> Iterator[tuple[Any, gym.Space, gym.Space]]:
 
 def _flatten_batch(space: Any, obs: Any) -> np.ndarray:
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        keys = space if isinstance(space, gym.spaces.Dict) else range(len(space))
+        keys: Any = space if isinstance(space, gym.spaces.Dict) else range(len(space))
         return np.hstack([_flatten_batch(space[key], obs[key]) for key in keys])
     obs = np.asarray(obs)
     if isinstance(space, gym.spaces.Box) and (obs.dtype, obs.shape[1:]) == (space.dtype, space.shape):
@@ -1176,7 +1177,7 @@ class _BatchedEnvs:
         outcome = self.envs.reset(**{"seed": seed[0] // 2} if self.takes_seed else {})
         tensors = [leaf for leaf in pytree.tree_leaves(outcome[0]) if isinstance(leaf, Tensor)]
         self.device = tensors[0].device if tensors else None
-        return self.rows(*self.to_arrays(outcome), np.ones(self.size, bool)), {}
+        return self.rows(*self.to_arrays(outcome), acting=np.ones(self.size, bool)), {}
 
     def to_arrays(self, tree: Any) -> Any:
         return pytree.tree_map_only(Tensor, methodcaller("numpy", force=True), tree) if self.device else tree
@@ -1184,7 +1185,7 @@ class _BatchedEnvs:
     def to_tensors(self, tree: Any) -> Any:
         return pytree.tree_map(partial(torch.as_tensor, device=self.device), tree) if self.device else tree
 
-    def rows(self, obs: Any, info: dict[str, Any], acting: np.ndarray) -> np.ndarray:
+    def rows(self, obs: Any, info: dict[str, Any], *, acting: np.ndarray) -> np.ndarray:
         rows = _flatten_batch(self.space, obs)
         if not self.args.action_masks:
             return rows
@@ -1199,7 +1200,7 @@ class _BatchedEnvs:
         has_reset = final_obs is not None or self.mode == "SAME_STEP"
         if has_reset and final_obs is None and truncated.any() and self.args.bootstrap_timeouts:
             raise RunError('the env gave no info["final_obs"] (--no-bootstrap-timeouts does without)')
-        rows = self.rows(obs, info, ~ended | has_reset)
+        rows = self.rows(obs, info, acting=~ended | has_reset)
 
         endings: dict[str, Any] = {"final_obs": {}, "final_info": {}}
         last = info.get("final_info", info)
@@ -1213,7 +1214,7 @@ class _BatchedEnvs:
 
         if self.mode == "DISABLED" and not has_reset and ended.any():
             fresh = self.to_arrays(self.envs.reset(options={"reset_mask": self.to_tensors(ended.copy())}))
-            rows[ended] = self.rows(*fresh, ended)[ended]
+            rows[ended] = self.rows(*fresh, acting=ended)[ended]
         elif not has_reset:
             endings["filler"] = ended  # these will spend the next step on resetting
         return rows, np.array(rewards, np.float64).reshape(self.size), terminated, truncated, endings
@@ -1486,7 +1487,7 @@ def _trace(function: Callable, agent: Agent, inputs: tuple) -> Callable[[list[Te
         raise RuntimeError("a graph cannot exchange gradients")
     weights: dict[str, Tensor] = dict(agent.named_parameters()) | dict(agent.named_buffers())
     leaves, layout = pytree.tree_flatten(inputs)
-    learns, results, learners = torch.is_grad_enabled(), [], []
+    learns, results, learners = torch.is_grad_enabled(), [], list[Tensor]()
 
     def on_tensors(*tensors: Tensor) -> list[Tensor]:
         given = iter(tensors)
