@@ -21,12 +21,14 @@ the authors' code, openai/baselines; docs/details.md in onefile-rl lists them al
 """
 
 import csv
+import ctypes
 import hashlib
 import inspect
 import io
 import json
 import math
 import os
+import platform
 import random
 import re
 import shlex
@@ -126,7 +128,7 @@ class Args:
     checkpoint_every: float = 60.0  # seconds between checkpoints
     device: str = field(default_factory=default_device)  # a torch device; or say --cuda or --no-cuda
     num_threads: int = field(default_factory=torch.get_num_threads)  # CPU threads, for torch and the games
-    compile: bool = False  # compile the gradient and the action: a slow start, then faster
+    compile: bool = False  # compile the networks and their gradient: a slow start, then faster
     torch_deterministic: bool = True  # ask cuDNN for repeatable results
     track: bool = False  # mirror the logs to Weights & Biases
     wandb_project_name: str = "onefile-rl"  # the project for --track
@@ -439,6 +441,14 @@ def make_agent(num_actions: int, args: Args) -> Agent:
     return Agent(num_actions, args).to(args.device).eval()
 
 
+def _keep_freed_memory() -> None:
+    """glibc would hand a minibatch's activations back to the system, and fault them in again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**30)
+
+
 class Envs:
     """N games. The learner sees lives and reward signs; the logs get whole games and true scores."""
 
@@ -446,6 +456,7 @@ class Envs:
         self.args, self.size = args, args.num_envs // workers
         self._first = self.size * rank() if workers > 1 else 0  # this worker's place among all the games
         check_memory(replace(args, num_envs=self.size), bytes_per_step=4 * 84 * 84)
+        _keep_freed_memory()
         self.vector = make_games(args, self.size, **overrides)
         names = [action.name for action in self.vector.ale.get_action_set()]
         self.num_actions, self.spaces = len(names), {"action": names}
@@ -757,15 +768,16 @@ def _trace(function: Callable, agent: Agent, inputs: tuple) -> Callable[[list[Te
     with torch.inference_mode(False), torch.set_grad_enabled(learns):
         state = [weight.detach() for weight in weights.values()]
         examples: Any = [*state, *(leaf.clone() for leaf in leaves if not isinstance(leaf, Args))]
-        graph, is_one = _build_graph(on_tensors, examples), results[0].is_leaf()
+        graph = _build_graph(on_tensors, examples)
 
     def run(tensors: list[Tensor]) -> Any:
         outputs = graph(state + tensors)
         for weight, gradient in zip(learners, outputs, strict=False):
             weight.grad = gradient if weight.grad is None else weight.grad + gradient
-        return outputs[-1] if is_one else results[0].unflatten(outputs[len(learners) :])
+        return results[0].unflatten(outputs[len(learners) :])
 
-    return run
+    is_one_tensor = results[0].is_leaf() and not learners  # as an action is, where every call counts
+    return (lambda tensors: graph(state + tensors)[0]) if is_one_tensor else run
 
 
 def _tensors_in(inputs: Any) -> list[Tensor]:
@@ -782,11 +794,12 @@ def _tensors_in(inputs: Any) -> list[Tensor]:
 
 
 class _Compiler:
-    """Runs one agent's gradient and action as traced graphs, or else the next best way."""
+    """Runs one agent's gradient and passes as traced graphs, or else the next best way."""
 
     def __init__(self, agent: Agent, args: Args) -> None:
-        self.agent, self.args = agent, args
+        self.agent, self.args, self.is_tracing = agent, args, False
         self.graphs: dict[tuple, Callable] = {}
+        self.passes: dict[Callable, tuple[list, Callable]] = {}
         self.fallback: Callable[[Callable], Callable] | None = None
         scopes = [globals(), vars(args), *map(vars, agent.modules())]
         self.numbers = [(s, key) for s in scopes for key in s if type(s[key]) in (int, float, bool, NoneType)]
@@ -804,7 +817,8 @@ class _Compiler:
         if not self.fallback:
             try:
                 tensors = _tensors_in(inputs)
-                graph = self.graph(function, inputs, tensors)
+                key = (function, *[(tensor.shape, tensor.dtype) for tensor in tensors])
+                graph = self.graphs.get(key) or self.graphs.setdefault(key, self.trace(function, inputs))
                 if self.constants() != self.frozen:
                     raise RuntimeError("a number or a weight that the graph holds fixed has changed")
             except Exception as error:  # whatever an edit does that cannot be traced
@@ -814,23 +828,28 @@ class _Compiler:
         assert self.fallback
         return cloned(self.fallback(function)(self.agent, *inputs))  # a CUDA graph reuses its outputs
 
-    def act(self, agent: Agent, *inputs: Any, **named: Any) -> Any:
-        if agent is self.agent and not (self.fallback or named or torch.is_grad_enabled()):
+    def infer(self, method: Callable, agent: Agent, *inputs: Any, **named: Any) -> Any:
+        """A pass with no gradient. Only the first shapes that a method meets are worth a graph."""
+        if agent is self.agent and not (self.fallback or named or self.is_tracing or torch.is_grad_enabled()):
             try:
                 tensors = _tensors_in(inputs)
-                graph = self.graph(type(agent).act, inputs, tensors)
+                shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
+                if method not in self.passes:
+                    self.passes[method] = shapes, self.trace(method, inputs)
             except Exception as error:
                 self.fall_back(error)
             else:
-                return graph(tensors)
-        return type(agent).act(agent, *inputs, **named)
+                traced_shapes, graph = self.passes[method]
+                if shapes == traced_shapes:
+                    return graph(tensors)
+        return method(agent, *inputs, **named)
 
-    def graph(self, function: Callable, inputs: tuple, tensors: list[Tensor]) -> Callable:
-        key = (function, *[(tensor.shape, tensor.dtype) for tensor in tensors])
-        if key not in self.graphs:
-            inputs = pytree.tree_map_only(Tensor, Tensor.contiguous, inputs)
-            self.graphs[key] = _trace(function, self.agent, inputs)
-        return self.graphs[key]
+    def trace(self, function: Callable, inputs: tuple) -> Callable:
+        self.is_tracing = True
+        try:
+            return _trace(function, self.agent, pytree.tree_map_only(Tensor, Tensor.contiguous, inputs))
+        finally:
+            self.is_tracing = False
 
     def fall_back(self, error: Exception) -> None:
         try:
@@ -853,7 +872,9 @@ def _compilable(function: Any) -> Any:
             return function(agent, *inputs, **named)
         if getattr(agent, "_compiler", None) is None or agent._compiler.args is not args:
             agent._compiler = _Compiler(agent, args)
-            agent.act = MethodType(agent._compiler.act, agent)
+            for name in ("act",):
+                method = getattr(type(agent), name)
+                setattr(agent, name, MethodType(partial(agent._compiler.infer, method), agent))
         return agent._compiler.learn(function, inputs)
 
     return dispatch

@@ -1,4 +1,4 @@
-"""Race our scripts against their peers, in turn, and report ratios of steps per second. Linux only.
+"""Race our scripts against their peers, and report ratios of steps per second. Linux only.
 
 Everyone runs the same env, batch, epochs and network, pinned to the same cores, and logs to TensorBoard.
 Speed is read from the times in those logs, after the first updates, so it excludes start-up and warm-up.
@@ -25,16 +25,16 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 import tyro
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from turns import WARM_UP, side_by_side
 
 ROOT = Path(__file__).resolve().parent.parent
-WARM_UP = 2  # updates that are not timed
 RELEASED = "ef5f705"  # the commit of version 0.1
 
 
 class Race(NamedTuple):
     script: str
-    updates: int
+    updates: int  # in a round
     cores: int
     modes: tuple[str, ...]  # our entries, as extra flags
     peers: tuple[str, ...]
@@ -48,18 +48,19 @@ TUNED = (
     "--gae-lambda 0.94 --init-log-std -0.6 --no-clip-vloss --recompute-advantages"
 )
 TWO_WORKERS = "on two workers"  # under torchrun
+NO_SPINNING = "OMP_WAIT_POLICY=passive"  # torch's idle threads then leave the cores to the games
 BOTH_WAYS, PPO_PEERS = ("", "--compile"), ("released", "cleanrl", "sb3", "sbx")
-ATARI_MODES = ("", "--num-threads 1", "--compile", TWO_WORKERS, f"--bf16 {TWO_WORKERS}")
+ATARI_MODES = ("", "--num-threads 1", TWO_WORKERS, "--compile", f"--compile {NO_SPINNING}", "--bf16")
 RACES = {
-    "cartpole": Race("ppo.py", 100, 1, BOTH_WAYS, PPO_PEERS, "ppo.py"),
-    "halfcheetah": Race("ppo_continuous.py", 8, 1, BOTH_WAYS, PPO_PEERS, "ppo_continuous_action.py"),
-    "trpo-one-env": Race("trpo.py", 10, 1, BOTH_WAYS, ("released", "sb3-contrib"), shape=(1, 2048)),
-    "breakout": Race("ppo_atari.py", 6, 2, ATARI_MODES[:-1], ("cleanrl",), "ppo_atari.py"),
-    "dppo": Race("variants/dppo.py", 8, 2, (TWO_WORKERS,), ("one worker",)),
-    "lstm": Race("variants/ppo_general.py", 10, 1, ("--lstm",), ("sb3-contrib",), flags="--lstm"),
-    "batched": Race("variants/ppo_general.py", 12, 1, ("--batched",), ("separate envs",), shape=(64, 128)),
+    "cartpole": Race("ppo.py", 64, 1, BOTH_WAYS, PPO_PEERS, "ppo.py"),
+    "halfcheetah": Race("ppo_continuous.py", 5, 1, BOTH_WAYS, PPO_PEERS, "ppo_continuous_action.py"),
+    "trpo-one-env": Race("trpo.py", 7, 1, BOTH_WAYS, ("released", "sb3-contrib"), shape=(1, 2048)),
+    "breakout": Race("ppo_atari.py", 3, 2, ATARI_MODES, ("cleanrl",), "ppo_atari.py"),
+    "dppo": Race("variants/dppo.py", 4, 2, (TWO_WORKERS,), ("one worker",)),
+    "lstm": Race("variants/ppo_general.py", 6, 1, ("--lstm",), ("sb3-contrib",), flags="--lstm"),
+    "batched": Race("variants/ppo_general.py", 8, 1, ("--batched",), ("separate envs",), shape=(64, 128)),
     # These run only when named.
-    "breakout-bf16": Race("ppo_atari.py", 6, 2, ATARI_MODES[-1:], ("cleanrl",), "ppo_atari.py"),
+    "breakout-bf16": Race("ppo_atari.py", 3, 2, ("--bf16",), ("cleanrl",), "ppo_atari.py"),
     "tuned": Race("ppo_continuous.py", 12, 1, (*BOTH_WAYS, TUNED, f"{TUNED} --compile"), ()),
     "trpo": Race("trpo.py", 14, 1, ("", "--fisher-stride 1"), ("sb3-contrib",)),
     "scaling": Race("ppo.py", 100, 1, ("", "--num-envs 40", "--num-steps 1280"), ()),
@@ -72,7 +73,7 @@ PEERS = ("released", "cleanrl", *LIBRARIES)
 class Args:
     races: tuple[str, ...] = tuple(RACES)[:7]  # or breakout-bf16, tuned, trpo, scaling
     peers: tuple[str, ...] = PEERS  # released needs git; sb3, sb3-contrib and sbx, the bench extra
-    rounds: int = 3  # times that everyone runs
+    rounds: int = 3  # parts of the race, each of which gives a ratio
     cleanrl: Path | None = None  # a CleanRL checkout; without one, CleanRL is left out
     cleanrl_python: Path = Path(sys.executable)  # a Python that can run that checkout
     output: Path | None = None  # also write every measurement to this JSON file
@@ -114,6 +115,8 @@ def command_for(entry: str, race: Race, settings: dict[str, Any], args: Args) ->
         return [sys.executable, str(runner), LIBRARIES[entry], json.dumps(settings), "runs"]
 
     launcher, threads = [sys.executable], race.cores
+    if NO_SPINNING in entry:
+        launcher = ["/usr/bin/env", NO_SPINNING, *launcher]
     if "worker" in entry:
         workers, threads = 2 if TWO_WORKERS in entry else 1, 1
         launcher += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
@@ -123,46 +126,13 @@ def command_for(entry: str, race: Race, settings: dict[str, Any], args: Args) ->
     script = released_script(race.script) if entry == "released" else ROOT / race.script
     shape = ["--num-envs", str(settings["num_envs"]), "--num-steps", str(settings["num_steps"])]
     common = [*budget, *shape, "--eval-episodes", "0", "--no-cuda", f"--num-threads={threads}"]
-    own = [] if entry in race.peers else entry.removesuffix(TWO_WORKERS).split()[1:]
+    own = [] if entry in race.peers else entry.removesuffix(TWO_WORKERS).removesuffix(NO_SPINNING).split()[1:]
     return [*launcher, str(script), *common, *own]
 
 
-def measure(command: list[str], cores: int, cold: bool = False) -> dict[str, float]:
-    """Steps per second, the seconds lost before reaching that speed, and peak memory in MB."""
-    pinned = sorted(os.sched_getaffinity(0))[:cores]
-    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w+") as output:
-        empty_caches = {"TMPDIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder} if cold else {}
-        launched = time.time()
-        # A child starts with its parent's peak memory on record, so a small process launches it.
-        process = subprocess.run(
-            [sys.executable, "-S", "-c", LAUNCHER, *command],
-            cwd=folder,
-            env=os.environ | {"OMP_NUM_THREADS": str(cores), "GLOO_SOCKET_IFNAME": "lo"} | empty_caches,
-            stdout=output,
-            stderr=output,
-            preexec_fn=lambda: os.sched_setaffinity(0, pinned),
-        )
-        output.seek(0)
-        lines = output.read().splitlines()
-        if process.returncode:
-            sys.exit(f"error: {' '.join(command[:4])} failed:\n" + "\n".join(lines[-6:-1]))
-        events = EventAccumulator(str(next(Path(folder).rglob("events.*")).parent)).Reload()
-        ticks = events.Scalars("charts/SPS" if "charts/SPS" in events.Tags()["scalars"] else "time/fps")
-    first, last = ticks[WARM_UP - 1], ticks[-1]
-    sps = (last.step - first.step) / (last.wall_time - first.wall_time)
-    return {
-        "sps": sps,
-        "startup": first.wall_time - launched - first.step / sps,
-        "memory": int(lines[-1]) * 1024 / 1e6,
-    }
-
-
-LAUNCHER = """
-import os, sys
-_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
-print(f"\\n{usage.ru_maxrss}")
-sys.exit(status != 0)
-"""
+def measure(command: list[str], cores: int, cache: str | None = None) -> dict[str, float]:
+    """One command alone."""
+    return side_by_side({"alone": command}, cores, 1, cache)["alone"][0]
 
 
 def env_alone(race: Race, settings: dict[str, Any], seconds: float = 1) -> float:
@@ -185,22 +155,20 @@ def env_alone(race: Race, settings: dict[str, Any], seconds: float = 1) -> float
 
 
 def run_race(race: Race, args: Args) -> dict[str, Any]:
-    settings = default_settings(race)
+    settings = default_settings(race._replace(updates=WARM_UP + args.rounds * race.updates))
     present = {"one worker", "separate envs", *args.peers} - (set() if args.cleanrl else {"cleanrl"})
     peers = [peer for peer in race.peers if peer in present]
-    entries = [f"{race.script} {mode}".strip() for mode in race.modes] + peers
-    rounds: dict[str, list[dict[str, float]]] = {entry: [] for entry in entries}
-    alone = []
-    for number in range(args.rounds):
-        for entry in entries:
-            rounds[entry].append(measure(command_for(entry, race, settings, args), race.cores))
-            print(f"round {number + 1}, {entry}: {rounds[entry][-1]['sps']:.0f} steps/s", file=sys.stderr)
-        alone.append(env_alone(race, settings))
-    result = {"env_id": settings["env_id"], "peers": peers, "env_alone": alone, "rounds": rounds}
-    if race.modes == BOTH_WAYS:
-        command = command_for(entries[1], race, settings, args)
-        result["cold_startup"] = measure(command, race.cores, cold=True)["startup"]
-    return result
+    modes = [mode for mode in race.modes if "bf16" not in mode or "bf16" in describe_hardware()]
+    entries = [f"{race.script} {mode}".strip() for mode in modes] + peers
+    commands = {entry: command_for(entry, race, settings, args) for entry in entries}
+    result = {"env_id": settings["env_id"], "peers": peers, "env_alone": [env_alone(race, settings)]}
+    with tempfile.TemporaryDirectory() as cache:
+        for entry in [entry for entry in entries if "--compile" in entry and NO_SPINNING not in entry]:
+            # A short run fills the compile cache, and shows what that costs.
+            budget = {"total_timesteps": (WARM_UP + 1) * settings["num_envs"] * settings["num_steps"]}
+            cold = measure(command_for(entry, race, settings | budget, args), race.cores, cache)
+            result.setdefault("cold_startup", cold["startup"])
+        return result | {"rounds": side_by_side(commands, race.cores, args.rounds, cache)}
 
 
 def format_race(*results: dict[str, Any]) -> str:
@@ -252,11 +220,12 @@ def main() -> None:
     results: dict[str, Any] = {"hardware": describe_hardware(), "races": {}}
     print(results["hardware"])
     for name in args.races:
+        print(f"racing {name}", file=sys.stderr)
         results["races"][name] = run_race(RACES[name], args)
         if args.output:
             args.output.write_text(json.dumps(results, indent=1) + "\n")
     print(format_race(*results["races"].values()))
-    for result in (result for result in results["races"].values() if "cold_startup" in result):
+    for result in (result for name, result in results["races"].items() if RACES[name].modes == BOTH_WAYS):
         print(f"{list(result['rounds'])[1]} costs {compile_cost(result)}")
 
 

@@ -23,7 +23,7 @@ def test_compiled_and_eager_agree_and_resume_each_other(monkeypatch, capsys):
     settings |= {"anneal_clip": True, "clip_coef": 0.02, "target_kl": 2e-4, "update_epochs": 3}
     traces, losses = spy(monkeypatch, ppo, "_trace"), spy(monkeypatch, ppo, "ppo_loss")
     train(ppo, compile=True, **settings)
-    assert len(traces) == 3 and len(losses) == 2  # two sizes of minibatch, and the action
+    assert len(traces) == 5 and len(losses) == 2  # two sizes of minibatch, act, forward and value
     train(ppo, run_dir="eager", **settings)
     assert len(losses) - 2 < 3 * 3 * 2 and max(logged("losses/clipfrac")) > 0
     run_with(ppo, "--resume", "run", "--total-timesteps", 315, "--no-compile")
@@ -47,12 +47,12 @@ def test_edits_to_the_loss_and_the_network_are_what_gets_compiled(capsys):
     assert min(logged("losses/approx_kl")) > 1e-3 and capsys.readouterr().err == ""
 
 
-def test_trpo_compiles_its_critic_and_its_action(monkeypatch):
+def test_trpo_compiles_its_critic_and_its_passes(monkeypatch):
     traces = spy(monkeypatch, trpo, "_trace")
     for folder in ("run", "eager"):
         train(trpo, run_dir=folder, compile=folder == "run", hidden_sizes=())
     torch.testing.assert_close(saved_weights(), saved_weights("eager"), atol=1e-3, rtol=0)
-    assert len(traces) == 2 and episodes() == episodes("eager")
+    assert len(traces) == 4 and episodes() == episodes("eager")
 
 
 @pytest.mark.parametrize(

@@ -110,11 +110,13 @@ COPIES = {
         "ppo.py",
         own="Agent. RolloutBuffer.__init__ Args.env_id Args.num_envs Args.device Args.num_threads "
         "collect_rollout minibatches update train find_game describe_protocol make_games make_agent Envs. "
-        "Policy. play_episodes SCRIPT POSITIVE_SETTINGS check_learning check_video _check_spaces",
+        "Policy. play_episodes SCRIPT POSITIVE_SETTINGS check_learning check_video _check_spaces "
+        "_keep_freed_memory",
         lacks="Environments. remake_batch _hurry_adam",
         edits={
             "    if folder:\n        _check_saved_code(merged, set(base) - given, folder)\n": "",
             "    if needs_env:\n        _check_saved_code(args, _ENV_SETTINGS, Path(run_dir))\n": "",
+            '("act", "forward", "value")': '("act",)',
             "else:\n            score_run": 'elif os.environ.get("RANK", "0") == "0":\n            score_run',
         },
         borrows={
