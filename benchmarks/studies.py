@@ -30,7 +30,7 @@ FIVE_SEEDS, THREE_SEEDS = (1, 2, 3, 4, 5), (1, 2, 3)
 @dataclass
 class Args:
     studies: tyro.conf.Positional[
-        tuple[Literal["scores", "tuned", "tuned_trpo", "details", "objectives", "general"], ...]
+        tuple[Literal["scores", "tuned", "tuned_trpo", "details", "objectives", "general", "presets"], ...]
     ]
     results: Path = ROOT / "benchmarks" / "results"  # holds a file of curves for each study
     output: Path = Path("runs/studies")  # gets the run folders
@@ -138,6 +138,22 @@ def objectives(_output: Path) -> Iterator[Experiment]:
     yield Experiment("TRPO", ROOT / "trpo.py", "Hopper-v5", common)
 
 
+def presets(_output: Path) -> Iterator[Experiment]:
+    """On seeds that no search has seen."""
+    for script, preset, env in [
+        ("ppo_continuous", "pendulum", "Pendulum-v1"),
+        ("ppo", "mountaincar", "MountainCar-v0"),
+        ("ppo_continuous", "mujoco", "HalfCheetah-v5"),
+        ("ppo_continuous", "swimmer", "Swimmer-v5"),
+        ("ppo_continuous", "hopper", "Hopper-v5"),
+        ("ppo_continuous", "ant", "Ant-v5"),
+        ("ppo_continuous", "mujoco", "Walker2d-v5"),
+        ("ppo", "lunarlander", "LunarLander-v3"),
+    ]:
+        flags = f"config={preset} compile deterministic"
+        yield Experiment(f"{script}, {preset}", ROOT / f"{script}.py", env, flags, (11, 12, 13, 14, 15))
+
+
 def general(_output: Path) -> Iterator[Experiment]:
     for name, config, flags in [
         ("velocities hidden, LSTM", "cartpole-no-velocity", ""),
@@ -155,7 +171,7 @@ def general(_output: Path) -> Iterator[Experiment]:
         yield Experiment(name, ROOT / "variants" / "ppo_general.py", env, flags, THREE_SEEDS)
 
 
-STUDIES = {study.__name__: study for study in (scores, tuned, tuned_trpo, details, objectives, general)}
+STUDIES = {study.__name__: study for study in (scores, tuned, tuned_trpo, details, objectives, general, presets)}
 
 
 def summarize(folder: Path) -> report.Summary:

@@ -1,0 +1,39 @@
+"""The settings that are installed with the package, and found by name."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+import ppo
+import ppo_continuous
+import report
+from helpers import ROOT, Command, checkpoint, train
+from onefile_rl import flags
+
+PRESETS = sorted((ROOT / "onefile_rl" / "presets").glob("*/*.toml"))
+
+
+@pytest.mark.parametrize("path", PRESETS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_preset_is_what_its_published_runs_were_trained_with(path):
+    script = sys.modules[path.parent.name]
+    results = report.load(ROOT / "benchmarks/results/presets.jsonl", 100)
+    runs = [run["settings"] for run in results if run["settings"]["exp_name"] == f"{script.SCRIPT}, {path.stem}"]
+    settings = script.plain(script.prepare(script.Args(config=path.stem)))
+    assert len(runs) >= 5
+    for trained in runs:
+        assert {name for name in trained if trained[name] != settings[name]} <= {"env_id", "exp_name"}
+
+
+def test_flags_override_a_preset_and_a_file_of_its_name_wins():
+    train(ppo_continuous, config="MuJoCo")
+    assert checkpoint()["args"]["hidden_sizes"] == [128, 128] and checkpoint()["args"]["num_envs"] == 2
+    assert flags.config_in(["--config", "mujoco"], "ppo_continuous")["hidden_sizes"] == [128, 128]
+    Path("mujoco").write_text("hidden_sizes = [3]\n")
+    train(ppo_continuous, config="mujoco", run_dir="own")
+    assert checkpoint("own")["args"]["hidden_sizes"] == [3]
+    assert flags.config_in(["--config", "mujoco"], "ppo_continuous") == {"hidden_sizes": [3]}
+
+
+def test_an_unknown_name_is_told_the_scripts_presets():
+    Command(ppo, "--config", "mujoco").is_refused("mujoco", "no such file", "mountaincar")
