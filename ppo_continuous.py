@@ -1065,7 +1065,8 @@ class _Compiler:
     """Runs one agent's gradient and passes as traced graphs, or else the next best way."""
 
     def __init__(self, agent: Agent, args: Args) -> None:
-        self.agent, self.args, self.is_tracing = agent, args, False
+        self.agent, self.args = agent, args
+        self.is_tracing = self.sizes_vary = False
         self.graphs: dict[tuple, Callable] = {}
         self.passes: dict[Callable, tuple[list, Callable]] = {}
         self.fallback: Callable[[Callable], Callable] | None = None
@@ -1086,13 +1087,19 @@ class _Compiler:
             try:
                 tensors = _tensors_in(inputs)
                 key = (function, *[(tensor.shape, tensor.dtype) for tensor in tensors])
-                graph = self.graphs.get(key) or self.graphs.setdefault(key, self.trace(function, inputs))
+                if key not in self.graphs and len(self.graphs) < 2:  # an uneven split gives two sizes
+                    self.graphs[key] = self.trace(function, inputs)
                 if self.constants() != self.frozen:
                     raise RuntimeError("a number or a weight that the graph holds fixed has changed")
             except Exception as error:  # whatever an edit does that cannot be traced
                 self.fall_back(error)
             else:
-                return graph(tensors)
+                if key in self.graphs:
+                    return self.graphs[key](tensors)
+                if not self.sizes_vary:
+                    notify("the minibatches keep changing size, so --compile cannot speed up the update")
+                self.sizes_vary = True
+                return function(self.agent, *inputs)
         assert self.fallback
         return cloned(self.fallback(function)(self.agent, *inputs))  # a CUDA graph reuses its outputs
 

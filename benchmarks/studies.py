@@ -171,7 +171,9 @@ def general(_output: Path) -> Iterator[Experiment]:
         yield Experiment(name, ROOT / "variants" / "ppo_general.py", env, flags, THREE_SEEDS)
 
 
-STUDIES = {study.__name__: study for study in (scores, tuned, tuned_trpo, details, objectives, general, presets)}
+STUDIES = {
+    study.__name__: study for study in (scores, tuned, tuned_trpo, details, objectives, general, presets)
+}
 
 
 def summarize(folder: Path) -> report.Summary:

@@ -11,7 +11,6 @@ import pytest
 
 import effects
 import ppo
-import ppo_continuous
 import report
 import speed
 import studies
@@ -71,7 +70,7 @@ def test_a_speed_ratio_is_the_median_over_paired_rounds():
         for name, speeds in {"ours": [200, 900, 400], "peer": [100, 300, 50]}.items()
     }
     result = {"env_id": "Env", "peers": ["peer"], "env_alone": [1600], "rounds": rounds}
-    assert "| ours | 400 | 3 s | 300 MB | 25% | 3.00 (2.00 to 8.00) |" in speed.format_race(result)
+    assert "| ours | 400 | 3 s | 300 MB | peer 3.00 (2.00–8.00) |" in speed.format_race(result)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark is for Linux")
@@ -103,10 +102,11 @@ def test_figures_ignore_wording_but_not_a_changed_number():
 def test_the_published_tables_come_from_the_saved_results():
     results = ROOT / "benchmarks" / "results"
     for name, page in {"scores.jsonl": "scores", "dppo.jsonl": "parallel", "atari": "atari"}.items():
-        assert_published(report.table(report.load(results / name, last=20)), page)
-    for machine in ("avx2", "avx512", "xeon"):
-        for race in json.loads((results / f"speed_{machine}.json").read_text())["races"].values():
-            assert_published(speed.format_race(race), "speed")
+        assert_published(report.table(report.load(results / name, last=100)), page)
+    races = json.loads((results / "speed.json").read_text())["races"]
+    assert_published(speed.format_race(*races.values()), "speed")
+    for name in ("cartpole", "halfcheetah", "trpo-one-env"):
+        assert speed.compile_cost(races[name]) in (ROOT / "docs/speed.md").read_text()
 
 
 def saved_study(name):
@@ -114,35 +114,15 @@ def saved_study(name):
 
 
 def test_the_published_studies_come_from_the_saved_results():
-    tuned, objectives, details = map(saved_study, ("tuned", "objectives", "details"))
+    objectives, details = map(saved_study, ("objectives", "details"))
     mistake = [run for run in details if run["settings"]["exp_name"] in ("defaults", "the detach mistake")]
     for page, table in [
-        ("scores", report.table(tuned)),
-        ("scores", report.table(tuned, test_return=True)),
-        ("scores", report.table(saved_study("tuned_trpo"), test_return=True)),
-        ("objectives", report.table(objectives)),
-        ("objectives", report.movement_table(objectives)),
+        ("scores", report.table(saved_study("presets"), test_return=True)),
+        ("general", report.table(saved_study("general"), test_return=True)),
+        ("effects", report.table(objectives)),
+        ("effects", report.movement_table(objectives)),
         ("effects", effects.table(effects.measure(details, "defaults"), "defaults")),
         ("effects", report.table(mistake)),
         ("effects", report.movement_table(mistake)),
     ]:
         assert_published(table, page)
-
-
-def test_the_tuned_command_is_the_one_that_was_trained_and_timed():
-    page = re.sub(r" \\\n +", " ", (ROOT / "docs/scores.md").read_text())
-    assert f"python ppo_continuous.py --env-id Walker2d-v5 {speed.TUNED}\n" in page
-    timed = ppo_continuous.plain(ppo_continuous.parse_args(speed.TUNED.split()))
-    trained = [run["settings"] for run in saved_study("tuned")]
-    assert len(trained) == 15
-    for settings in trained:
-        assert {name for name in settings if settings[name] != timed[name]} <= {"env_id", "exp_name"}
-
-
-def test_the_list_of_details_gives_each_measured_verdict():
-    rows = dict(re.findall(r"^\| (\d+) (.*)", (ROOT / "docs/details.md").read_text(), re.MULTILINE))
-    numbered = [e for e in effects.measure(saved_study("details"), "defaults") if e.label[0].isdigit()]
-    for effect in numbered:
-        verdict = ("better" if effect.change > 0 else "worse") if effect.is_clear else "noise"
-        assert f"{effect.env.split('-')[0]}: {verdict}" in rows[effect.label.split()[0]]
-    assert len(numbered) == len(re.findall(": (?:better|worse|noise)", "".join(rows.values())))

@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 from pytest import approx
+from torch.utils import _pytree as pytree
 
 import ppo
 import ppo_continuous
+import ppo_general
 import trpo
 from helpers import Command, edited, episodes, flags, logged, run_with, saved_weights, spy, train
 
@@ -78,6 +80,22 @@ def test_what_cannot_be_traced_falls_back_on_torch_compile(edit, reason, capsys,
     assert_like_eager()
     (line,) = capsys.readouterr().err.splitlines()
     assert "using torch.compile" in line and reason in line
+
+
+def test_minibatches_of_ever_new_sizes_are_not_each_compiled(capsys, monkeypatch):
+    def uncompiled(function, agent, inputs):
+        layout = pytree.tree_structure(inputs)
+        settings = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, ppo_general.Args)]
+        traced.append(function.__name__)
+        return lambda tensors: function(agent, *layout.unflatten(tensors + settings))
+
+    traced = []
+    monkeypatch.setattr(ppo_general, "_trace", uncompiled)
+    for folder in ("run", "eager"):
+        settings = {"batched": True, "num_envs": 8, "total_timesteps": 1500}  # filler steps are left out
+        train(ppo_general, run_dir=folder, compile=folder == "run", **settings)
+    assert_like_eager()
+    assert traced.count("compute_gradient") == 2 and capsys.readouterr().err.count("changing size") == 1
 
 
 def test_with_no_compiler_it_says_so_and_trains_eagerly():

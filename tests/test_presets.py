@@ -18,7 +18,9 @@ PRESETS = sorted((ROOT / "onefile_rl" / "presets").glob("*/*.toml"))
 def test_a_preset_is_what_its_published_runs_were_trained_with(path):
     script = sys.modules[path.parent.name]
     results = report.load(ROOT / "benchmarks/results/presets.jsonl", 100)
-    runs = [run["settings"] for run in results if run["settings"]["exp_name"] == f"{script.SCRIPT}, {path.stem}"]
+    runs = [
+        run["settings"] for run in results if run["settings"]["exp_name"] == f"{script.SCRIPT}, {path.stem}"
+    ]
     settings = script.plain(script.prepare(script.Args(config=path.stem)))
     assert len(runs) >= 5
     for trained in runs:
