@@ -266,7 +266,7 @@ def compute_gae(buffer: RolloutBuffer, args: Args) -> np.ndarray:
     # Unlike baselines: a time limit stops the episode, but the state reached still has a future.
     no_future = buffer.terminated if args.bootstrap_timeouts else ended
     deltas = buffer.rewards + args.gamma * np.where(no_future, 0, buffer.next_values) - buffer.values
-    # Detail 5: GAE blends the critic's bias with the rewards' noise, and never crosses an ending.
+    # Detail 5: GAE trades the critic's bias against the rewards' noise, and never crosses an ending.
     decay = args.gamma * args.gae_lambda * ~ended
     advantages = deltas.copy()
     for t in reversed(range(len(deltas) - 1)):
@@ -713,7 +713,8 @@ _TRACEABLE_TORCH = "2.13."  # `_trace` needs private parts of torch, and is test
 
 @cache  # wrapping anew for each update would cost a fifth of a small one's time
 def compiled(function: Any) -> Any:
-    torch._dynamo.config.trace_autograd_ops = True  # so that backward() joins the same graph
+    with suppress(AttributeError):  # torch 2.10 does without
+        torch._dynamo.config.trace_autograd_ops = True  # so that backward() joins the same graph
     options: Any = {"triton.cudagraphs": True, "fallback_random": True}
     return torch.compile(function, dynamic=False, options=options)
 
@@ -1119,11 +1120,14 @@ def _find_config(name: str) -> Path:
     if Path(name).is_file() or not re.fullmatch(r"[\w-]+", name):
         return Path(name)
     package = find_spec("onefile_rl")
-    files = Path(package.origin).parent.glob(f"presets/{SCRIPT}/*.toml") if package and package.origin else []
-    presets = {file.stem: file for file in sorted(files)}
+    if not (package and package.origin):
+        raise RunError(f"--config {name}: no such file, and a preset needs onefile-rl installed, or its path")
+    files = sorted(Path(package.origin).parent.glob(f"presets/{SCRIPT}/*.toml"))
+    presets = {file.stem: file for file in files}
     if name.lower() not in presets:
-        known = ", ".join(presets) or "none"
-        raise RunError(f"--config {name}: no such file, or installed preset ({SCRIPT}.py has {known})")
+        raise RunError(
+            f"--config {name}: no such file or preset ({SCRIPT}.py has {', '.join(presets) or 'none'})"
+        )
     return presets[name.lower()]
 
 
@@ -1156,6 +1160,10 @@ def merge_saved_settings(args: Args, folder: str) -> Args:
     """The saved run's settings, overridden by those that were given."""
     checkpoint = load_checkpoint(folder, together=True)
     saved, asked, defaults = checkpoint["args"], plain(args), plain(Args())
+    if args.resume and "mean_return" in checkpoint:
+        raise RunError(
+            f"resuming {folder} would overwrite that best policy: use --init-from, or resume its run"
+        )
     if args.resume and (foreign := sorted(set(saved) - set(asked))):
         unknown = ", ".join(map(flag, foreign))
         raise RunError(f"this script cannot restore {unknown}: resume {folder} with the copy that wrote it")
@@ -1555,6 +1563,8 @@ class Run:
         self._unsaved_best: tuple[dict[str, Any], dict[str, Any]] | None = None
         if budget <= self.first_step:
             self._note("the run has used its budget; a larger --total-timesteps extends it")
+        if self.args.eval_every > budget:
+            self._note("--eval-every is more than the budget, so there will be no best/")
         if any(re.search("Dropout|BatchNorm", type(layer).__name__) for layer in self.agent.modules()):
             self._note("dropout and batch norm stay in eval mode, or the ratio would move with no update")
         self.take_snapshot(self.first_step)

@@ -357,6 +357,7 @@ def _making(name: str) -> Iterator[None]:
             raise
         if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
             hint = "Name your own env as module:Name-v0 or module:callable. Atari games need ppo_atari.py."
+            hint = "Its module has no such id or callable." if ":" in name else hint
             raise RunError(f"cannot make {name}: {error} ({hint})") from error
         reason = error if isinstance(error, gym.error.Error) else f"{type(cause).__name__}: {cause}"
         raise RunError(f"cannot make {name}: {reason}") from error
@@ -1039,11 +1040,14 @@ def _find_config(name: str) -> Path:
     if Path(name).is_file() or not re.fullmatch(r"[\w-]+", name):
         return Path(name)
     package = find_spec("onefile_rl")
-    files = Path(package.origin).parent.glob(f"presets/{SCRIPT}/*.toml") if package and package.origin else []
-    presets = {file.stem: file for file in sorted(files)}
+    if not (package and package.origin):
+        raise RunError(f"--config {name}: no such file, and a preset needs onefile-rl installed, or its path")
+    files = sorted(Path(package.origin).parent.glob(f"presets/{SCRIPT}/*.toml"))
+    presets = {file.stem: file for file in files}
     if name.lower() not in presets:
-        known = ", ".join(presets) or "none"
-        raise RunError(f"--config {name}: no such file, or installed preset ({SCRIPT}.py has {known})")
+        raise RunError(
+            f"--config {name}: no such file or preset ({SCRIPT}.py has {', '.join(presets) or 'none'})"
+        )
     return presets[name.lower()]
 
 
@@ -1076,6 +1080,10 @@ def merge_saved_settings(args: Args, folder: str) -> Args:
     """The saved run's settings, overridden by those that were given."""
     checkpoint = load_checkpoint(folder)
     saved, asked, defaults = checkpoint["args"], plain(args), plain(Args())
+    if args.resume and "mean_return" in checkpoint:
+        raise RunError(
+            f"resuming {folder} would overwrite that best policy: use --init-from, or resume its run"
+        )
     if args.resume and (foreign := sorted(set(saved) - set(asked))):
         unknown = ", ".join(map(flag, foreign))
         raise RunError(f"this script cannot restore {unknown}: resume {folder} with the copy that wrote it")
@@ -1470,6 +1478,8 @@ class Run:
         self._unsaved_best: tuple[dict[str, Any], dict[str, Any]] | None = None
         if budget <= self.first_step:
             self._note("the run has used its budget; a larger --total-timesteps extends it")
+        if self.args.eval_every > budget:
+            self._note("--eval-every is more than the budget, so there will be no best/")
         if any(re.search("Dropout|BatchNorm", type(layer).__name__) for layer in self.agent.modules()):
             self._note("dropout and batch norm stay in eval mode, or the ratio would move with no update")
         self.take_snapshot(self.first_step)

@@ -144,14 +144,17 @@ def presets(_output: Path) -> Iterator[Experiment]:
         ("ppo_continuous", "pendulum", "Pendulum-v1"),
         ("ppo", "mountaincar", "MountainCar-v0"),
         ("ppo_continuous", "mujoco", "HalfCheetah-v5"),
+        ("ppo_continuous", "mujoco", "Walker2d-v5"),
         ("ppo_continuous", "swimmer", "Swimmer-v5"),
         ("ppo_continuous", "hopper", "Hopper-v5"),
         ("ppo_continuous", "ant", "Ant-v5"),
-        ("ppo_continuous", "mujoco", "Walker2d-v5"),
         ("ppo", "lunarlander", "LunarLander-v3"),
     ]:
         flags = f"config={preset} compile deterministic"
-        yield Experiment(f"{script}, {preset}", ROOT / f"{script}.py", env, flags, (11, 12, 13, 14, 15))
+        first = 21 if preset == "pendulum" else 11  # another candidate for Pendulum has met 11 to 15
+        yield Experiment(
+            f"{script}, {preset}", ROOT / f"{script}.py", env, flags, (*range(first, first + 5),)
+        )
 
 
 def general(_output: Path) -> Iterator[Experiment]:

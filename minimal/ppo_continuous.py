@@ -113,7 +113,8 @@ def collect_rollout(agent: Agent, envs: "Envs", args: Args) -> RolloutBuffer:
 def compute_gae(rewards: Tensor, values: Tensor, next_values: Tensor, ended: Tensor, args: Args) -> Tensor:
     # Detail 5: A_t = δ_t + γλ A_t+1, where λ trades the critic's bias against the rewards' noise.
     advantages = rewards + args.gamma * next_values - values  # δ_t, the surprise of one step
-    decay = args.gamma * args.gae_lambda * (~ended).double()  # nothing leaks in from the next episode
+    # Nothing leaks in from the next episode. Doubles round as the full script's NumPy does.
+    decay = args.gamma * args.gae_lambda * (~ended).double()
     for t in reversed(range(len(rewards) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]
     return advantages

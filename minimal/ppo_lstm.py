@@ -72,15 +72,15 @@ class Agent(nn.Module):
 
     def step(self, obs: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         """One step for each row: its features, and its next state, which is hidden and cell side by side."""
-        hidden, cell = torch.lstm_cell(obs, states.chunk(2, 1), *self.lstm.parameters())
+        hidden, cell = torch.lstm_cell(obs, states.chunk(2, 1), *self.lstm.parameters())  # self.lstm, sooner
         return torch.cat([obs, hidden], 1), torch.cat([hidden, cell], 1)
 
     def replay(self, obs: Tensor, states: Tensor, first: Tensor) -> Tensor:
         """The same features for sequences laid end to end, with gradients that reach back through them."""
-        # Detail 37: only each sequence's first state is read. Until the weights move, the rest repeat.
+        # Detail 37: only each sequence's first state is read. The later ones are computed anew.
         hidden, cell = (half[None].contiguous() for half in states[first].chunk(2, 1))
-        lengths = (first.cumsum(0) - 1).bincount()
-        used = torch.arange(int(lengths.max())) < lengths[:, None]
+        lengths = (first.cumsum(0) - 1).bincount()  # first = [1, 0, 0, 1, 0] gives lengths [3, 2]
+        used = torch.arange(int(lengths.max())) < lengths[:, None]  # and used [[1, 1, 1], [1, 1, 0]]
         padded = obs.new_zeros(*used.shape, obs.shape[1])  # [sequences, longest, obs_size]
         padded[used] = obs
         return torch.cat([obs, self.lstm(padded, (hidden, cell))[0][used]], 1)
@@ -142,7 +142,8 @@ def collect_rollout(agent: Agent, envs: "Envs", state: Tensor, args: Args) -> Ro
 def compute_gae(rewards: Tensor, values: Tensor, next_values: Tensor, ended: Tensor, args: Args) -> Tensor:
     # Detail 5: A_t = δ_t + γλ A_t+1, where λ trades the critic's bias against the rewards' noise.
     advantages = rewards + args.gamma * next_values - values  # δ_t, the surprise of one step
-    decay = args.gamma * args.gae_lambda * (~ended).double()  # nothing leaks in from the next episode
+    # Nothing leaks in from the next episode. Doubles round as the full script's NumPy does.
+    decay = args.gamma * args.gae_lambda * (~ended).double()
     for t in reversed(range(len(rewards) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]
     return advantages

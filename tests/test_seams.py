@@ -82,6 +82,8 @@ def test_the_best_policy_survives_a_resume_and_opens_like_a_run(monkeypatch):
     ppo.train(ppo.Args(resume="run", total_timesteps=256), set_prize)
     assert evaluations() == curves()["eval/mean_return"] == [(64, 5), (128, 25), (192, 10), (256, 15)]
     assert torch.equal(flat(ppo.load_policy("run/best").agent.parameters()), at_best)
+    with pytest.raises(ppo.RunError, match="would overwrite that best policy"):
+        ppo.train(ppo.Args(resume="run/best", total_timesteps=512))
     assert read_json("run/best/eval.json")["mean_return"] == 25
     ppo.evaluate("run/best")
     run_with(ppo, "--init-from", "run/best", "--run-dir", "new", "--learning-rate", 0)

@@ -84,7 +84,7 @@ class Args:
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 or module:callable for your own env
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # as in: g 9.8 hard true goal "[1, 2]"
     wrappers: tuple[str, ...] = ()  # applied in order, as in: "gymnasium.wrappers:FrameStackObservation(4)"
-    total_timesteps: float | None = None  # budget of env steps: 500,000, or 1e6
+    total_timesteps: float | None = None  # budget of env steps: 5e5, or 1e6 for Box actions
     seed: int = 1  # the same seed repeats a CPU run exactly
 
     # Collecting
@@ -101,7 +101,7 @@ class Args:
     hidden_sizes: tuple[int, ...] = (64, 64)  # widths of the hidden layers (detail 13)
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
     lstm: bool = False  # remember the episode so far (details 33 to 37)
-    lstm_size: int = 64  # width of that memory
+    lstm_size: int = 64  # width of that memory, with --lstm
     pixel_max: float | None = None  # images are divided by this; None takes their space's bound (detail 22)
     ortho_init: bool = True  # start from orthogonal weights (detail 2)
     init_log_std: float = 0.0  # log of the first policy's standard deviation (detail 24)
@@ -222,7 +222,8 @@ class Agent(nn.Module):
         super().__init__()
         self.images, self.choices, self.box_size = images, choices, box_size
         self.cnns = nn.ModuleDict({name: make_cnn(image, args) for name, image in images.items()})
-        width = vector_size + sum(len([*cnn.parameters()][-1]) for cnn in self.cnns.values())
+        outputs = [self.cnns[name].eval()(torch.zeros(1, *image.shape)) for name, image in images.items()]
+        width = vector_size + sum(output.shape[1] for output in outputs)
         self.lstm = make_lstm(width, args) if args.lstm else None
         width += args.lstm_size if args.lstm else 0
         # Any nn.Module can replace either. The actor's tiny gain starts it with no preferences.
@@ -315,7 +316,7 @@ class RolloutBuffer:
         self.rewards = np.zeros(shape, np.float32)
         self.terminated = np.zeros(shape, bool)  # the task ended
         self.truncated = np.zeros(shape, bool)  # time ran out
-        self.filler = np.zeros(shape, bool)  # a batched env used this step to reset, and ignored the action
+        self.filler = np.zeros(shape, bool)  # spent on a reset, as Gymnasium's NextStep autoreset does
         # The update changes the weights, after which these could not be computed again.
         self.log_probs = np.zeros(shape, np.float32)
         self.values = np.zeros(shape, np.float32)
@@ -374,7 +375,7 @@ def compute_gae(buffer: RolloutBuffer, args: Args) -> np.ndarray:
     # Unlike baselines: a time limit stops the episode, but the state reached still has a future.
     no_future = buffer.terminated if args.bootstrap_timeouts else ended
     deltas = buffer.rewards + args.gamma * np.where(no_future, 0, buffer.next_values) - buffer.values
-    # Detail 5: GAE blends the critic's bias with the rewards' noise, and never crosses an ending.
+    # Detail 5: GAE trades the critic's bias against the rewards' noise, and never crosses an ending.
     decay = args.gamma * args.gae_lambda * ~ended
     advantages = deltas.copy()
     for t in reversed(range(len(deltas) - 1)):
@@ -550,6 +551,7 @@ def _making(name: str) -> Iterator[None]:
             raise
         if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
             hint = "Name your own env as module:Name-v0 or module:callable. Atari games need ppo_atari.py."
+            hint = "Its module has no such id or callable." if ":" in name else hint
             raise RunError(f"cannot make {name}: {error} ({hint})") from error
         reason = error if isinstance(error, gym.error.Error) else f"{type(cause).__name__}: {cause}"
         raise RunError(f"cannot make {name}: {reason}") from error
@@ -1356,6 +1358,8 @@ class Policy(nn.Module):
             if not (isinstance(obs, dict) and "action_mask" in obs):
                 raise RunError("this policy was trained with masks: call it with action_mask=")
             action_mask = obs["action_mask"]
+        if action_mask is not None and batch and np.ndim(action_mask[0]) == 0:
+            raise RunError("a batch of observations needs an action mask for each")
         if action_mask is not None:
             rows = np.hstack([rows, _check_masks(action_mask if batch else [action_mask], to_env.choices)])
         actions = self._act(rows, deterministic)
@@ -1448,7 +1452,8 @@ _TRACEABLE_TORCH = "2.13."  # `_trace` needs private parts of torch, and is test
 
 @cache  # wrapping anew for each update would cost a fifth of a small one's time
 def compiled(function: Any) -> Any:
-    torch._dynamo.config.trace_autograd_ops = True  # so that backward() joins the same graph
+    with suppress(AttributeError):  # torch 2.10 does without
+        torch._dynamo.config.trace_autograd_ops = True  # so that backward() joins the same graph
     options: Any = {"triton.cudagraphs": True, "fallback_random": True}
     return torch.compile(function, dynamic=False, options=options)
 
@@ -1902,11 +1907,14 @@ def _find_config(name: str) -> Path:
     if Path(name).is_file() or not re.fullmatch(r"[\w-]+", name):
         return Path(name)
     package = find_spec("onefile_rl")
-    files = Path(package.origin).parent.glob(f"presets/{SCRIPT}/*.toml") if package and package.origin else []
-    presets = {file.stem: file for file in sorted(files)}
+    if not (package and package.origin):
+        raise RunError(f"--config {name}: no such file, and a preset needs onefile-rl installed, or its path")
+    files = sorted(Path(package.origin).parent.glob(f"presets/{SCRIPT}/*.toml"))
+    presets = {file.stem: file for file in files}
     if name.lower() not in presets:
-        known = ", ".join(presets) or "none"
-        raise RunError(f"--config {name}: no such file, or installed preset ({SCRIPT}.py has {known})")
+        raise RunError(
+            f"--config {name}: no such file or preset ({SCRIPT}.py has {', '.join(presets) or 'none'})"
+        )
     return presets[name.lower()]
 
 
@@ -1939,6 +1947,10 @@ def merge_saved_settings(args: Args, folder: str) -> Args:
     """The saved run's settings, overridden by those that were given."""
     checkpoint = load_checkpoint(folder)
     saved, asked, defaults = checkpoint["args"], plain(args), plain(Args())
+    if args.resume and "mean_return" in checkpoint:
+        raise RunError(
+            f"resuming {folder} would overwrite that best policy: use --init-from, or resume its run"
+        )
     if args.resume and (foreign := sorted(set(saved) - set(asked))):
         unknown = ", ".join(map(flag, foreign))
         raise RunError(f"this script cannot restore {unknown}: resume {folder} with the copy that wrote it")
@@ -1996,6 +2008,8 @@ def _check_features(args: Args) -> None:
     if args.lstm and args.num_minibatches > args.num_envs:
         sizes = f"--num-envs {args.num_envs} is too few for --num-minibatches {args.num_minibatches}"
         raise RunError(f"with --lstm a minibatch is whole envs, and {sizes}")
+    if args.lstm_size != Args.lstm_size and not args.lstm:
+        notify("--lstm-size does nothing without --lstm")
     if args.lstm and args.compile:
         raise RunError("--compile cannot take --lstm, whose sequences have new lengths in every minibatch")
     if args.batched and (args.async_envs or args.capture_video):
@@ -2372,6 +2386,8 @@ class Run:
         self._unsaved_best: tuple[dict[str, Any], dict[str, Any]] | None = None
         if budget <= self.first_step:
             self._note("the run has used its budget; a larger --total-timesteps extends it")
+        if self.args.eval_every > budget:
+            self._note("--eval-every is more than the budget, so there will be no best/")
         if any(re.search("Dropout|BatchNorm", type(layer).__name__) for layer in self.agent.modules()):
             self._note("dropout and batch norm stay in eval mode, or the ratio would move with no update")
         if self.args.compile:
