@@ -809,6 +809,9 @@ class _Compiler:
         self.weights = [(scope, key) for scope in scopes for key in scope if scope[key] is not None]
         self.frozen = self.constants()
 
+    def __deepcopy__(self, _memo: object) -> None:
+        """A copy of the agent has weights of its own, so it gets none of these graphs."""
+
     def constants(self) -> list[object]:
         """What a graph holds fixed: Python's numbers, and where the weights lie."""
         return [scope[key] for scope, key in self.numbers] + [s[key].data_ptr() for s, key in self.weights]

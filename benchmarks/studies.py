@@ -59,6 +59,7 @@ def scores(_output: Path) -> Iterator[Experiment]:
 
 
 def tuned(_output: Path) -> Iterator[Experiment]:
+    """The mujoco preset, tested with sampled actions. The manual shows `presets` instead."""
     flags = (
         "num-envs=16 num-steps=128 num-minibatches=8 'hidden-sizes=128 128' learning-rate=4e-4 "
         "gae-lambda=0.94 init-log-std=-0.6 no-clip-vloss recompute-advantages compile"
@@ -68,7 +69,7 @@ def tuned(_output: Path) -> Iterator[Experiment]:
 
 
 def tuned_trpo(_output: Path) -> Iterator[Experiment]:
-    """Tianshou's TRPO beats our defaults on two tasks. These runs ask whether its settings are why."""
+    """TRPO with Tianshou's batch and first log std. The manual does not show it."""
     flags = "num-envs=16 num-steps=64 init-log-std=-0.5"
     for env in ("HalfCheetah-v5", "Walker2d-v5"):
         yield Experiment("trpo, as Tianshou", ROOT / "trpo.py", env, flags, THREE_SEEDS)

@@ -9,8 +9,8 @@ import numpy as np
 
 from onefile_rl.console import CommandError, notify
 
-# A row that has the step column's name as one cell. The sign beside that name is the separator.
-HEADER = re.compile(r"""(?:^|([,;\t|]))[ "']*global[_ ]step[ "']*(?:([,;\t|])|$)""", re.IGNORECASE)
+# A row that has the step column's name as one cell, which a title does not.
+HEADER = re.compile(r"""(^|[,;\t|])[ "']*global[_ ]step[ "']*([,;\t|]|$)""", re.IGNORECASE)
 # Not 1.000, which is a thousand in much of the world, nor 1.2E+06, which a spreadsheet has rounded.
 STEP = re.compile(r"(\d+)(?:\.00?)?")
 
@@ -31,10 +31,10 @@ def read_log(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
 def read_rows(lines: list[str], column: str) -> list[tuple[int, float]]:
     if not any(lines):  # a run that has only just begun
         return []
-    start, header = next(((i, m) for i, line in enumerate(lines) if (m := HEADER.search(line))), (0, None))
-    if not header:
+    start = next((i for i, line in enumerate(lines) if HEADER.search(line)), None)
+    if start is None:
         raise ValueError("no row names a global_step column; save it as UTF-8 CSV, with its header")
-    separator = header[2] or header[1] or ","
+    separator = csv.Sniffer().sniff(lines[start], ",;\t|").delimiter
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
     names = [name.strip().lower().replace(" ", "_") for name in next(reader)]
     for name in ("global_step", column):

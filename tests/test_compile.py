@@ -36,10 +36,13 @@ def test_compiled_and_eager_agree_and_resume_each_other(monkeypatch, capsys):
 
 def test_edits_to_the_loss_and_the_network_are_what_gets_compiled(capsys):
     noise = "agent(batch.obs, batch.actions + 0.1 * torch.randn_like(batch.actions))"
+    copy_and_scheduler = "__import__('copy').deepcopy(agent), torch.optim.lr_scheduler.StepLR(optimizer, 9)"
+    indent = " " * 16
     script = edited(
         ppo_continuous,
         ("agent(batch.obs, batch.actions)", noise),
         ("activation()]", "nn.LayerNorm(fan_out), nn.Softsign()]"),
+        ("                run.record(", f"{indent}{copy_and_scheduler}\n{indent}run.record("),
     )
     for folder in ("run", "eager"):
         train(

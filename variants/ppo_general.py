@@ -1548,6 +1548,9 @@ class _Compiler:
         self.weights = [(scope, key) for scope in scopes for key in scope if scope[key] is not None]
         self.frozen = self.constants()
 
+    def __deepcopy__(self, _memo: object) -> None:
+        """A copy of the agent has weights of its own, so it gets none of these graphs."""
+
     def constants(self) -> list[object]:
         """What a graph holds fixed: Python's numbers, and where the weights lie."""
         return [scope[key] for scope, key in self.numbers] + [s[key].data_ptr() for s, key in self.weights]
@@ -1613,28 +1616,29 @@ def _hurry_adam(optimizer: Any) -> None:
     """Call Adam's kernel directly. On a small network, torch's checks around it take longer than it does."""
     full_step, one = optimizer.step, torch.tensor(1.0)
 
-    def step() -> None:
+    def step(_self: object, closure: Callable | None = None) -> object:
         group, *others = optimizer.param_groups
         weights = group["params"]
         gradients, saved = [weight.grad for weight in weights], list(map(optimizer.state.get, weights))
         is_plain = group["fused"] and not (others or group["amsgrad"] or group["decoupled_weight_decay"])
-        if not (is_plain and all(saved) and weights[0].is_cpu) or NoneType in map(type, gradients):
-            return full_step()
+        has_extras = closure or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        is_ready = all(saved) and weights[0].is_cpu and NoneType not in map(type, gradients)
+        if has_extras or not (is_plain and is_ready):
+            return full_step(closure)
         means, squares, steps = ([own[name] for own in saved] for name in ("exp_avg", "exp_avg_sq", "step"))
         settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
         settings["beta1"], settings["beta2"] = group["betas"]
         with torch.no_grad():
             torch._foreach_add_(steps, [one] * len(steps))
-            torch._fused_adam_(weights, gradients, means, squares, [], steps, **settings)
+            return torch._fused_adam_(weights, gradients, means, squares, [], steps, **settings)
 
-    def zero_grad() -> None:
-        for group in optimizer.param_groups:
-            for weight in group["params"]:
-                weight.grad = None
+    def zero_grad(set_to_none: bool = True) -> None:
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            weight.grad = None if set_to_none or weight.grad is None else weight.grad.zero_()
 
     is_untouched = type(optimizer) is torch.optim.Adam and "step" not in vars(optimizer)  # by a scheduler
     if is_untouched and torch.__version__.startswith(_TRACEABLE_TORCH):
-        optimizer.step, optimizer.zero_grad = step, zero_grad
+        optimizer.step, optimizer.zero_grad = MethodType(step, optimizer), zero_grad
 
 
 def _compilable(function: Any) -> Any:
