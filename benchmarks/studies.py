@@ -148,7 +148,6 @@ def presets(_output: Path) -> Iterator[Experiment]:
         ("ppo_continuous", "mujoco", "Walker2d-v5"),
         ("ppo_continuous", "swimmer", "Swimmer-v5"),
         ("ppo_continuous", "hopper", "Hopper-v5"),
-        ("ppo_continuous", "ant", "Ant-v5"),
         ("ppo", "lunarlander", "LunarLander-v3"),
     ]:
         flags = f"config={preset} compile deterministic"
