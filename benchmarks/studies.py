@@ -147,8 +147,8 @@ def presets(_output: Path) -> Iterator[Experiment]:
         ("ppo_continuous", "mujoco", "HalfCheetah-v5"),
         ("ppo_continuous", "mujoco", "Walker2d-v5"),
         ("ppo_continuous", "swimmer", "Swimmer-v5"),
-        ("ppo_continuous", "hopper", "Hopper-v5"),
         ("ppo", "lunarlander", "LunarLander-v3"),
+        ("ppo_continuous", "ant", "Ant-v5"),
     ]:
         flags = f"config={preset} compile deterministic"
         first = 21 if preset == "pendulum" else 11  # another candidate for Pendulum has met 11 to 15
