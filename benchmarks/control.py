@@ -28,6 +28,7 @@ PPO_SETTINGS: dict[str, dict[str, Any]] = {
         **{"ent_coef": 5.85045e-4, "vf_coef": 0.871923, "max_grad_norm": 1},
     },
 }
+FUSED_ADAM = {"optimizer_kwargs": {"eps": 1e-5, "fused": True}}  # their Adam and epsilon, in less time
 TRPO_SETTINGS = {"n_steps": 1024, "batch_size": 128, "cg_max_steps": 25, "n_critic_updates": 20}
 COLUMNS = ["algorithm", "env_id", "seed", "steps", "test_return"]
 
@@ -48,6 +49,7 @@ def test_return(algorithm: str, env_id: str, seed: int, steps: int) -> float:
     if algorithm == "ppo":
         learner, num_envs = import_module("stable_baselines3").PPO, 1
         settings = {"n_steps": 512, "batch_size": 32} | PPO_SETTINGS[env_id]
+        settings["policy_kwargs"] = settings.get("policy_kwargs", {}) | FUSED_ADAM
     else:
         learner, num_envs, settings = import_module("sb3_contrib").TRPO, 2, TRPO_SETTINGS
     envs = normalize(make_envs(env_id, num_envs, seed), gamma=settings.get("gamma", 0.99))
@@ -62,6 +64,7 @@ def test_return(algorithm: str, env_id: str, seed: int, steps: int) -> float:
 def main() -> None:
     args = tyro.cli(Args, description=__doc__)
     torch.set_num_threads(1)
+    torch.distributions.Distribution.set_default_validate_args(False)  # checks that change no number
     if not args.results.exists():
         args.results.write_text(",".join(COLUMNS) + "\n")
     for algorithm, env_id, seed in product(args.algorithms, args.envs, args.seeds):
