@@ -22,7 +22,7 @@ def blocks(language):
 def test_the_page_takes_an_own_env_through_every_command():
     commands, _ = install(f"{build_wheel()}{EXTRAS}")
     env_source, inference = blocks("python")
-    Path("corridor.py").write_text(env_source)
+    Path("hall.py").write_text(env_source)
     path = f"{commands}{os.pathsep}{os.environ['PATH']}"
     tuned, swept, table, exported = (run("sh", "-c", block, PATH=path) for block in blocks("sh"))
 
@@ -32,7 +32,7 @@ def test_the_page_takes_an_own_env_through_every_command():
     assert [settings["seed"] for settings in runs] == [1, 2, 3]
     assert "learning_rate" in best and all(best.items() <= settings.items() for settings in runs)
     (row,) = table.splitlines()[2:]
-    assert row.startswith("| corridor:Corridor | ppo | 2,048 |") and row.count(";") == 2
+    assert row.startswith("| hall:Corridor | ppo | 2,048 |") and row.count(";") == 2
     assert imageio.imread("curves.png").std() > 0
     assert "obs: int64 [batch]" in exported
     assert run(commands / "python", "-c", inference) == "[1 1 1]\n"
