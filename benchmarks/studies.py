@@ -30,7 +30,10 @@ FIVE_SEEDS, THREE_SEEDS = (1, 2, 3, 4, 5), (1, 2, 3)
 @dataclass
 class Args:
     studies: tyro.conf.Positional[
-        tuple[Literal["scores", "tuned", "tuned_trpo", "details", "objectives", "general", "presets"], ...]
+        tuple[
+            Literal["scores", "tuned", "tuned_trpo", "details", "objectives", "general", "presets", "zoo"],
+            ...,
+        ]
     ]
     results: Path = ROOT / "benchmarks" / "results"  # holds a file of curves for each study
     output: Path = Path("runs/studies")  # gets the run folders
@@ -157,6 +160,13 @@ def presets(_output: Path) -> Iterator[Experiment]:
         )
 
 
+def zoo(_output: Path) -> Iterator[Experiment]:
+    """The setting that control.py gives sb3-contrib's TRPO, converted for six action dimensions."""
+    flags = "num-envs=2 num-steps=1024 max-kl=0.06 cg-damping=0.6 cg-iters=25 fisher-stride=1"
+    flags += " update-epochs=20 compile deterministic"
+    yield Experiment("trpo, the Zoo's setting", ROOT / "trpo.py", "Walker2d-v5", flags, (11, 12))
+
+
 def general(_output: Path) -> Iterator[Experiment]:
     for name, config, flags in [
         ("velocities hidden, LSTM", "cartpole-no-velocity", ""),
@@ -175,7 +185,7 @@ def general(_output: Path) -> Iterator[Experiment]:
 
 
 STUDIES = {
-    study.__name__: study for study in (scores, tuned, tuned_trpo, details, objectives, general, presets)
+    study.__name__: study for study in (scores, tuned, tuned_trpo, details, objectives, general, presets, zoo)
 }
 
 
@@ -201,7 +211,7 @@ def complete(experiments: list[Experiment], saved: Path, args: Args) -> list[swe
         seeds = tuple(
             seed for seed in experiment.seeds if (experiment.name, experiment.env, seed) not in held
         )
-        flags = f"'exp-name={experiment.name}' {experiment.flags}"
+        flags = f"{shlex.quote(f'exp-name={experiment.name}')} {experiment.flags}"
         jobs += sweep.plan(sweep.Args((experiment.script,), (experiment.env,), seeds, (flags,), args.output))
 
     def keep(job: sweep.Job) -> None:
