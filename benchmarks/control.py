@@ -48,7 +48,7 @@ def test_return(algorithm: str, env_id: str, seed: int, steps: int) -> float:
     normalize = import_module("stable_baselines3.common.vec_env").VecNormalize
     if algorithm == "ppo":
         learner, num_envs = import_module("stable_baselines3").PPO, 1
-        settings = {"n_steps": 512, "batch_size": 32} | PPO_SETTINGS[env_id]
+        settings: dict[str, Any] = {"n_steps": 512, "batch_size": 32} | PPO_SETTINGS[env_id]
         settings["policy_kwargs"] = settings.get("policy_kwargs", {}) | FUSED_ADAM
     else:
         learner, num_envs, settings = import_module("sb3_contrib").TRPO, 2, TRPO_SETTINGS
