@@ -198,7 +198,8 @@ def test_reinforce_cuts_an_endless_episode_where_the_full_script_does(monkeypatc
 
 
 def test_trpo_rejects_the_same_steps(monkeypatch):
-    compare(trpo, monkeypatch, env_id="MinimalBox-v0", max_kl=3.0, cg_damping=1e-3, total_timesteps=1000)
+    # Steps this wild are often rejected whole, so reaching that case does not hang on one CPU's rounding.
+    compare(trpo, monkeypatch, env_id="MinimalBox-v0", max_kl=30.0, cg_damping=1e-3, total_timesteps=2000)
     backtracks = {count for _, count in curves()["losses/backtracks"]}
     assert 10 in backtracks and backtracks & set(range(1, 10))
 
