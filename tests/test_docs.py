@@ -29,9 +29,9 @@ def test_the_own_env_walk_through():
     training = Command(*first)
     wait_for(lambda: "steps/s" in training.stdout)
     training.send(signal.SIGINT)
-    assert training.wait().status == 130 and 0 < checkpoint("runs/corridor")["global_step"] < 19_968
+    assert training.wait().status == 130 and 0 < checkpoint("runs/corridor")["global_step"] < 99_840
     outputs = [Command(*words).succeeds().stdout for words in others]
-    assert checkpoint("runs/corridor")["global_step"] == 24_576
+    assert checkpoint("runs/corridor")["global_step"] == 109_568
     assert "return -7.0 +/- 0.0" in outputs[2] and checkpoint("runs/tuned")["global_step"] == 2048
     here = "import sys; sys.path.insert(0, '.')"
     assert Command("load.py", setup=here).succeeds().stdout == "reached the end: True\n"
