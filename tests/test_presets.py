@@ -8,6 +8,7 @@ import pytest
 import ppo
 import ppo_continuous
 import report
+import trpo
 from helpers import ROOT, Command, checkpoint, train
 from onefile_rl import flags
 
