@@ -30,10 +30,7 @@ FIVE_SEEDS, THREE_SEEDS = (1, 2, 3, 4, 5), (1, 2, 3)
 @dataclass
 class Args:
     studies: tyro.conf.Positional[
-        tuple[
-            Literal["scores", "tuned", "tuned_trpo", "details", "objectives", "general", "presets", "zoo"],
-            ...,
-        ]
+        tuple[Literal["scores", "tuned", "tuned_trpo", "details", "objectives", "general", "presets"], ...]
     ]
     results: Path = ROOT / "benchmarks" / "results"  # holds a file of curves for each study
     output: Path = Path("runs/studies")  # gets the run folders
@@ -144,6 +141,8 @@ def objectives(_output: Path) -> Iterator[Experiment]:
 
 def presets(_output: Path) -> Iterator[Experiment]:
     """On seeds that no search has seen."""
+    # Other candidates for these two have met the seeds from 11.
+    first_seeds = {("ppo_continuous", "pendulum"): 21, ("ppo_continuous", "hopper"): 41}
     for script, preset, env in [
         ("ppo_continuous", "pendulum", "Pendulum-v1"),
         ("ppo", "mountaincar", "MountainCar-v0"),
@@ -152,19 +151,17 @@ def presets(_output: Path) -> Iterator[Experiment]:
         ("ppo_continuous", "swimmer", "Swimmer-v5"),
         ("ppo", "lunarlander", "LunarLander-v3"),
         ("ppo_continuous", "ant", "Ant-v5"),
+        ("ppo_continuous", "hopper", "Hopper-v5"),
+        ("trpo", "hopper", "Hopper-v5"),
+        ("trpo", "mujoco", "Walker2d-v5"),
+        ("trpo", "swimmer", "Swimmer-v5"),
+        ("trpo", "halfcheetah", "HalfCheetah-v5"),
     ]:
         flags = f"config={preset} compile deterministic"
-        first = 21 if preset == "pendulum" else 11  # another candidate for Pendulum has met 11 to 15
+        first = first_seeds.get((script, preset), 11)
         yield Experiment(
             f"{script}, {preset}", ROOT / f"{script}.py", env, flags, (*range(first, first + 5),)
         )
-
-
-def zoo(_output: Path) -> Iterator[Experiment]:
-    """The setting that control.py gives sb3-contrib's TRPO, converted for six action dimensions."""
-    flags = "num-envs=2 num-steps=1024 max-kl=0.06 cg-damping=0.6 cg-iters=25 fisher-stride=1"
-    flags += " update-epochs=20 compile deterministic"
-    yield Experiment("trpo, the Zoo's setting", ROOT / "trpo.py", "Walker2d-v5", flags, (11, 12))
 
 
 def general(_output: Path) -> Iterator[Experiment]:
@@ -185,7 +182,7 @@ def general(_output: Path) -> Iterator[Experiment]:
 
 
 STUDIES = {
-    study.__name__: study for study in (scores, tuned, tuned_trpo, details, objectives, general, presets, zoo)
+    study.__name__: study for study in (scores, tuned, tuned_trpo, details, objectives, general, presets)
 }
 
 

@@ -1,5 +1,6 @@
 """The tools that make the published figures. Nothing here depends on how fast anything runs."""
 
+import csv
 import json
 import re
 import sys
@@ -126,3 +127,23 @@ def test_the_published_studies_come_from_the_saved_results():
         ("effects", report.movement_table(mistake)),
     ]:
         assert_published(table, page)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/scores.md"])
+@pytest.mark.parametrize("script", ["ppo_continuous", "trpo"])
+def test_our_rows_beside_the_peers_are_the_presets_means(script, page):
+    runs = [run for run in saved_study("presets") if run["settings"]["exp_name"].startswith(f"{script},")]
+    tasks = [
+        [run["test_return"] for run in runs if run["settings"]["env_id"] == f"{task}-v5"]
+        for task in ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid", "Swimmer")
+    ]
+    means = tuple(round(np.mean(returns)) for returns in tasks if returns)
+    assert len(means) >= 4 and means in figures((ROOT / page).read_text())
+
+
+@pytest.mark.parametrize("algorithm", ["trpo", "ppo"])
+def test_the_controls_table_lists_every_saved_seed(algorithm):
+    rows = list(csv.DictReader((ROOT / "benchmarks/results/control.csv").read_text().splitlines()))
+    rows.sort(key=lambda row: (row["env_id"], int(row["seed"])))
+    returns = tuple(round(float(row["test_return"])) for row in rows if row["algorithm"] == algorithm)
+    assert returns and returns in figures((ROOT / "docs/scores.md").read_text())

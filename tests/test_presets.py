@@ -1,6 +1,5 @@
 """The settings that are installed with the package, and found by name."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,7 @@ PRESETS = sorted((ROOT / "onefile_rl" / "presets").glob("*/*.toml"))
 
 @pytest.mark.parametrize("path", PRESETS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_preset_is_what_its_published_runs_were_trained_with(path):
-    script = sys.modules[path.parent.name]
+    script = {"ppo": ppo, "ppo_continuous": ppo_continuous, "trpo": trpo}[path.parent.name]
     results = report.load(ROOT / "benchmarks/results/presets.jsonl", 100)
     runs = [
         run["settings"] for run in results if run["settings"]["exp_name"] == f"{script.SCRIPT}, {path.stem}"
