@@ -141,8 +141,8 @@ def objectives(_output: Path) -> Iterator[Experiment]:
 
 def presets(_output: Path) -> Iterator[Experiment]:
     """On seeds that no search has seen."""
-    # Other candidates for these two have met the seeds from 11.
-    first_seeds = {("ppo_continuous", "pendulum"): 21, ("ppo_continuous", "hopper"): 41}
+    # Other candidates for these have met the seeds from 11.
+    first_seeds = {("ppo_continuous", "pendulum"): 21, ("ppo_continuous", "hopper"): 41, ("trpo", "ant"): 21}
     for script, preset, env in [
         ("ppo_continuous", "pendulum", "Pendulum-v1"),
         ("ppo", "mountaincar", "MountainCar-v0"),
@@ -152,6 +152,9 @@ def presets(_output: Path) -> Iterator[Experiment]:
         ("ppo", "lunarlander", "LunarLander-v3"),
         ("ppo_continuous", "ant", "Ant-v5"),
         ("ppo_continuous", "hopper", "Hopper-v5"),
+        ("ppo_continuous", "humanoid", "Humanoid-v5"),
+        ("trpo", "ant", "Ant-v5"),
+        ("trpo", "humanoid", "Humanoid-v5"),
         ("trpo", "hopper", "Hopper-v5"),
         ("trpo", "mujoco", "Walker2d-v5"),
         ("trpo", "swimmer", "Swimmer-v5"),
