@@ -102,7 +102,7 @@ def test_figures_ignore_wording_but_not_a_changed_number():
 
 def test_the_published_tables_come_from_the_saved_results():
     results = ROOT / "benchmarks" / "results"
-    for name, page in {"scores.jsonl": "scores", "dppo.jsonl": "parallel", "atari": "atari"}.items():
+    for name, page in {"scores.jsonl": "scores", "atari": "atari"}.items():
         assert_published(report.table(report.load(results / name, last=100)), page)
     races = json.loads((results / "speed.json").read_text())["races"]
     assert_published(speed.format_race(*races.values()), "speed")
@@ -112,6 +112,12 @@ def test_the_published_tables_come_from_the_saved_results():
 
 def saved_study(name):
     return report.load(ROOT / f"benchmarks/results/{name}.jsonl", last=100)
+
+
+def test_dppos_published_returns_come_from_the_saved_results():
+    clipping, penalty = (row[-1] for row in figures(report.table(saved_study("dppo")))[2:])
+    page = " ".join((ROOT / "docs/parallel.md").read_text().split())
+    assert f"{clipping:,.0f} with clipping and {penalty:,.0f} with the penalty" in page
 
 
 def test_the_published_studies_come_from_the_saved_results():
