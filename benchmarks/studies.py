@@ -142,7 +142,8 @@ def objectives(_output: Path) -> Iterator[Experiment]:
 def presets(_output: Path) -> Iterator[Experiment]:
     """On seeds that no search has seen."""
     # Other candidates for these have met the seeds from 11.
-    first_seeds = {("ppo_continuous", "pendulum"): 21, ("ppo_continuous", "hopper"): 41, ("trpo", "ant"): 21}
+    first_seeds = {("ppo_continuous", "pendulum"): 21, ("ppo_continuous", "hopper"): 41}
+    first_seeds |= {("trpo", "ant"): 21, ("trpo", "swimmer"): 21}
     for script, preset, env in [
         ("ppo_continuous", "pendulum", "Pendulum-v1"),
         ("ppo", "mountaincar", "MountainCar-v0"),
