@@ -30,7 +30,10 @@ FIVE_SEEDS, THREE_SEEDS = (1, 2, 3, 4, 5), (1, 2, 3)
 @dataclass
 class Args:
     studies: tyro.conf.Positional[
-        tuple[Literal["scores", "tuned", "tuned_trpo", "details", "objectives", "general", "presets"], ...]
+        tuple[
+            Literal["scores", "tuned", "tuned_trpo", "details", "objectives", "general", "presets", "mujoco"],
+            ...,
+        ]
     ]
     results: Path = ROOT / "benchmarks" / "results"  # holds a file of curves for each study
     output: Path = Path("runs/studies")  # gets the run folders
@@ -168,6 +171,15 @@ def presets(_output: Path) -> Iterator[Experiment]:
         )
 
 
+def mujoco(_output: Path) -> Iterator[Experiment]:
+    """The general presets where a task has its own, and more seeds of TRPO's for the control."""
+    flags = "config=mujoco compile deterministic"
+    yield Experiment("trpo, mujoco", ROOT / "trpo.py", "Walker2d-v5", flags, (16, 17, 18, 19, 20))
+    for task in ("Hopper", "Swimmer", "HalfCheetah", "Ant", "Humanoid"):
+        for script in ("trpo",) if task == "HalfCheetah" else ("ppo_continuous", "trpo"):
+            yield Experiment(f"{script}, mujoco", ROOT / f"{script}.py", f"{task}-v5", flags, (11, 12, 13))
+
+
 def general(_output: Path) -> Iterator[Experiment]:
     for name, config, flags in [
         ("velocities hidden, LSTM", "cartpole-no-velocity", ""),
@@ -186,7 +198,8 @@ def general(_output: Path) -> Iterator[Experiment]:
 
 
 STUDIES = {
-    study.__name__: study for study in (scores, tuned, tuned_trpo, details, objectives, general, presets)
+    study.__name__: study
+    for study in (scores, tuned, tuned_trpo, details, objectives, general, presets, mujoco)
 }
 
 
