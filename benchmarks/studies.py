@@ -145,8 +145,7 @@ def objectives(_output: Path) -> Iterator[Experiment]:
 def presets(_output: Path) -> Iterator[Experiment]:
     """On seeds that no search has seen."""
     # Other candidates for these have met the seeds from 11.
-    first_seeds = {("ppo_continuous", "pendulum"): 21, ("ppo_continuous", "hopper"): 41}
-    first_seeds |= {("trpo", "ant"): 21, ("trpo", "swimmer"): 21}
+    first_seeds = {("ppo_continuous", "pendulum"): 21, ("trpo", "ant"): 21, ("trpo", "swimmer"): 21}
     for script, preset, env in [
         ("ppo_continuous", "pendulum", "Pendulum-v1"),
         ("ppo", "mountaincar", "MountainCar-v0"),
@@ -155,7 +154,7 @@ def presets(_output: Path) -> Iterator[Experiment]:
         ("ppo_continuous", "swimmer", "Swimmer-v5"),
         ("ppo", "lunarlander", "LunarLander-v3"),
         ("ppo_continuous", "ant", "Ant-v5"),
-        ("ppo_continuous", "hopper", "Hopper-v5"),
+        ("ppo_continuous", "mujoco", "Hopper-v5"),
         ("ppo_continuous", "humanoid", "Humanoid-v5"),
         ("trpo", "ant", "Ant-v5"),
         ("trpo", "humanoid", "Humanoid-v5"),
@@ -175,8 +174,10 @@ def mujoco(_output: Path) -> Iterator[Experiment]:
     """The general presets where a task has its own, and more seeds of TRPO's for the control."""
     flags = "config=mujoco compile deterministic"
     yield Experiment("trpo, mujoco", ROOT / "trpo.py", "Walker2d-v5", flags, (16, 17, 18, 19, 20))
-    for task in ("Hopper", "Swimmer", "HalfCheetah", "Ant", "Humanoid"):
-        for script in ("trpo",) if task == "HalfCheetah" else ("ppo_continuous", "trpo"):
+    yield Experiment("trpo, mujoco", ROOT / "trpo.py", "HalfCheetah-v5", flags, (11, 12, 13, 14, 15))
+    yield Experiment("trpo, mujoco", ROOT / "trpo.py", "Hopper-v5", flags, (11, 12, 13))
+    for task in ("Swimmer", "Ant", "Humanoid"):
+        for script in ("ppo_continuous", "trpo"):
             yield Experiment(f"{script}, mujoco", ROOT / f"{script}.py", f"{task}-v5", flags, (11, 12, 13))
 
 
