@@ -102,8 +102,7 @@ def test_figures_ignore_wording_but_not_a_changed_number():
 
 def test_the_published_tables_come_from_the_saved_results():
     results = ROOT / "benchmarks" / "results"
-    for name, page in {"scores.jsonl": "scores", "atari": "atari"}.items():
-        assert_published(report.table(report.load(results / name, last=100)), page)
+    assert_published(report.table(report.load(results / "scores.jsonl", last=100)), "scores")
     races = json.loads((results / "speed.json").read_text())["races"]
     assert_published(speed.format_race(*races.values()), "speed")
     for name in ("cartpole", "halfcheetah", "trpo-one-env"):
@@ -145,6 +144,22 @@ def test_our_rows_beside_the_peers_are_the_presets_means(script, page):
     ]
     means = tuple(round(np.mean(returns)) for returns in tasks if returns)
     assert len(means) >= 4 and means in figures((ROOT / page).read_text())
+
+
+def test_the_atari_scores_come_from_the_saved_runs():
+    table = report.table(report.load(ROOT / "benchmarks/results/atari", last=100))
+    page = (ROOT / "docs/atari.md").read_text()
+    for game, (steps, mean, _) in zip(("Breakout", "Pong"), figures(table)[2:], strict=True):
+        assert f"{mean:g} on {game} at {steps / 1e6:g}M" in page
+
+
+def test_every_further_seed_of_the_general_presets_is_listed():
+    returns = {}
+    for run in sorted(saved_study("mujoco"), key=lambda run: run["seed"]):
+        group = run["settings"]["exp_name"], run["settings"]["env_id"]
+        returns.setdefault(group, []).append(f"{run['test_return']:,.0f}")
+    page = (ROOT / "docs/scores.md").read_text()
+    assert returns and all("; ".join(seeds) in page for seeds in returns.values())
 
 
 @pytest.mark.parametrize("algorithm", ["trpo", "ppo"])
