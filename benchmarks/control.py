@@ -3,7 +3,7 @@
 The published figures come from older envs, so these runs say what the same settings give today.
 The settings are those of RL Baselines3 Zoo at commit 22e3ff2. Runs that the file holds are skipped.
 
-    python benchmarks/control.py --algorithms trpo --envs Hopper-v5 --seeds 1
+    python benchmarks/control.py --algorithms trpo --envs Walker2d-v5 --seeds 4 5 6 7 8 9 10
 """
 
 import csv
