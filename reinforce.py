@@ -115,7 +115,7 @@ class Args:
     wandb_entity: str | None = None  # the team or user for --track
     wandb_group: str | None = None  # the group for --track
 
-    __slots__ = ("__dict__", "_given")
+    __slots__ = ("__dict__", "_given")  # which settings were passed, kept out of vars(args)
 
 
 # ---- Model ---------------------------------------------------------------------------------------
@@ -1703,7 +1703,8 @@ def score_run(run_dir: str | Path, args: Args) -> Policy:
     if not args.quiet:
         mean, std = (_format_return(result[name]) for name in ("mean_return", "std_return"))
         where = f"Video: {video}\n" if video else ""
-        _say(f"{where}Evaluation: return {mean} +/- {std} over {args.eval_episodes} episodes")
+        episodes = "1 episode" if args.eval_episodes == 1 else f"{args.eval_episodes} episodes"
+        _say(f"{where}Evaluation: return {mean} +/- {std} over {episodes}")
     return policy
 
 

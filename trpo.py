@@ -137,7 +137,7 @@ class Args:
     wandb_entity: str | None = None  # the team or user for --track
     wandb_group: str | None = None  # the group for --track
 
-    __slots__ = ("__dict__", "_given")
+    __slots__ = ("__dict__", "_given")  # which settings were passed, kept out of vars(args)
 
 
 # ---- Model ---------------------------------------------------------------------------------------
@@ -349,10 +349,10 @@ def flat_gradient(output: Tensor, agent: Agent, **options: Any) -> Tensor:
 def make_fisher_product(agent: Agent, batch: Batch, args: Args) -> Callable[[Tensor], Tensor]:
     """v -> (F + damping I) v, where F is the KL's Hessian: a matrix too large to build."""
     # Rows take turns among the envs, so a stride that shared a factor with their number would skip some.
-    rows = slice(None, None, next(n for n in count(args.fisher_stride) if math.gcd(n, args.num_envs) == 1))
+    stride = next(n for n in count(args.fisher_stride) if math.gcd(n, args.num_envs) == 1)
     # The policy has not moved yet, so this KL and its gradient are both zero. Its second derivative
     # is not, and says how fast the KL will grow in each direction: KL(step) ≈ ½ stepᵀ F step.
-    kl = agent.distribution.kl(batch.old_policies[rows], agent(batch.obs[rows])).mean()
+    kl = agent.distribution.kl(batch.old_policies[::stride], agent(batch.obs[::stride])).mean()
     kl_gradient = flat_gradient(kl, agent, create_graph=True)
     return lambda v: flat_gradient(kl_gradient @ v, agent, retain_graph=True) + args.cg_damping * v
 
@@ -2208,7 +2208,8 @@ def score_run(run_dir: str | Path, args: Args) -> Policy:
     if not args.quiet:
         mean, std = (_format_return(result[name]) for name in ("mean_return", "std_return"))
         where = f"Video: {video}\n" if video else ""
-        _say(f"{where}Evaluation: return {mean} +/- {std} over {args.eval_episodes} episodes")
+        episodes = "1 episode" if args.eval_episodes == 1 else f"{args.eval_episodes} episodes"
+        _say(f"{where}Evaluation: return {mean} +/- {std} over {episodes}")
     return policy
 
 
