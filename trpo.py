@@ -99,7 +99,7 @@ class Args:
     bootstrap_timeouts: bool = True  # at a time limit, count the value of the state reached
     norm_adv: bool = True  # standardize advantages over the batch
     ent_coef: float = 0.0  # weight of the entropy bonus
-    max_kl: float = 0.01  # the most that one update may move the policy
+    max_kl: float = 0.01  # the most that one update may move the policy, as a mean KL
     cg_iters: int = 10  # iterations of conjugate gradient
     cg_damping: float = 0.1  # added to the Fisher matrix's diagonal, to keep the solve stable
     fisher_stride: int = 5  # estimate the Fisher matrix from about every n-th observation
@@ -375,7 +375,7 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iter
 
 
 def propose_step(agent: Agent, batch: Batch, args: Args) -> Tensor:
-    """The natural gradient s = F⁻¹g, scaled so that the predicted KL, ½ sᵀFs, equals max_kl."""
+    """The natural gradient s = F⁻¹g, scaled so that the predicted KL, ½ sᵀFs, equals max_kl. F is damped."""
     gradient = flat_gradient(surrogate_and_kl(agent, batch, args)[0], agent)
     fisher_product = make_fisher_product(agent, batch, args)
     direction = conjugate_gradient(fisher_product, gradient, args.cg_iters)

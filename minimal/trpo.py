@@ -41,7 +41,7 @@ class Args:
     gamma: float = 0.99  # discount per step
     gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the observed rewards
     ent_coef: float = 0.0  # weight of the entropy bonus
-    max_kl: float = 0.01  # the most that one update may move the policy
+    max_kl: float = 0.01  # the most that one update may move the policy, as a mean KL
     cg_iters: int = 10  # iterations of conjugate gradient
     cg_damping: float = 0.1  # added to the Fisher matrix's diagonal, to keep the solve stable
     learning_rate: float = 1e-3  # Adam's step size; this and the rest are for the critic alone
@@ -173,7 +173,7 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iter
 
 
 def propose_step(agent: Agent, batch: RolloutBuffer, args: Args) -> Tensor:
-    """The natural gradient s = F⁻¹g, scaled so that the predicted KL, ½ sᵀFs, equals max_kl."""
+    """The natural gradient s = F⁻¹g, scaled so that the predicted KL, ½ sᵀFs, equals max_kl. F is damped."""
     gradient = flat_gradient(surrogate_and_kl(agent, batch, args)[0], agent)
     # The policy has not moved yet, so this KL and its gradient are both zero. Its second derivative,
     # the Fisher matrix F, is not, and says how fast the KL will grow. Every fifth row is sample enough.
