@@ -159,7 +159,6 @@ def presets(_output: Path) -> Iterator[Experiment]:
         ("trpo", "ant", "Ant-v5"),
         ("trpo", "humanoid", "Humanoid-v5"),
         ("trpo", "hopper", "Hopper-v5"),
-        ("trpo", "mujoco", "Walker2d-v5"),
         ("trpo", "swimmer", "Swimmer-v5"),
         ("trpo", "halfcheetah", "HalfCheetah-v5"),
     ]:
@@ -168,12 +167,15 @@ def presets(_output: Path) -> Iterator[Experiment]:
         yield Experiment(
             f"{script}, {preset}", ROOT / f"{script}.py", env, flags, (*range(first, first + 5),)
         )
+    # Five seeds cannot tell these from each other, or from the control.
+    for preset, first in [("mujoco", 11), ("walker2d", 21)]:
+        flags, seeds = f"config={preset} compile deterministic", (*range(first, first + 10),)
+        yield Experiment(f"trpo, {preset}", ROOT / "trpo.py", "Walker2d-v5", flags, seeds)
 
 
 def mujoco(_output: Path) -> Iterator[Experiment]:
-    """The general presets where a task has its own, and more seeds of TRPO's for the control."""
+    """The general presets where a task has its own. TRPO's on Walker2d is in `presets`."""
     flags = "config=mujoco compile deterministic"
-    yield Experiment("trpo, mujoco", ROOT / "trpo.py", "Walker2d-v5", flags, (16, 17, 18, 19, 20))
     yield Experiment("trpo, mujoco", ROOT / "trpo.py", "HalfCheetah-v5", flags, (11, 12, 13, 14, 15))
     yield Experiment("trpo, mujoco", ROOT / "trpo.py", "Hopper-v5", flags, (11, 12, 13))
     for task in ("Swimmer", "Ant", "Humanoid"):

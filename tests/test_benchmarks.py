@@ -134,16 +134,25 @@ def test_the_published_studies_come_from_the_saved_results():
         assert_published(table, page)
 
 
+def preset_returns(script, preset, task):
+    wanted = f"{script}, {preset}", f"{task}-v5"
+    runs = saved_study("presets")
+    return [
+        run["test_return"]
+        for run in runs
+        if (run["settings"]["exp_name"], run["settings"]["env_id"]) == wanted
+    ]
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/scores.md"])
 @pytest.mark.parametrize("script", ["ppo_continuous", "trpo"])
 def test_our_rows_beside_the_peers_are_the_presets_means(script, page):
-    runs = [run for run in saved_study("presets") if run["settings"]["exp_name"].startswith(f"{script},")]
     tasks = [
-        [run["test_return"] for run in runs if run["settings"]["env_id"] == f"{task}-v5"]
+        preset_returns(script, task.lower(), task) or preset_returns(script, "mujoco", task)
         for task in ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid", "Swimmer")
     ]
-    means = tuple(round(np.mean(returns)) for returns in tasks if returns)
-    assert len(means) >= 4 and means in figures((ROOT / page).read_text())
+    means = tuple(round(np.mean(returns)) for returns in tasks)
+    assert means in figures((ROOT / page).read_text())
 
 
 def test_the_atari_scores_come_from_the_saved_runs():
@@ -168,3 +177,17 @@ def test_the_controls_table_lists_every_saved_seed(algorithm):
     rows.sort(key=lambda row: (row["env_id"], int(row["seed"])))
     returns = tuple(round(float(row["test_return"])) for row in rows if row["algorithm"] == algorithm)
     assert returns and returns in figures((ROOT / "docs/scores.md").read_text())
+
+
+def test_the_gap_to_the_control_on_walker2d_comes_from_the_saved_seeds():
+    rows = csv.DictReader((ROOT / "benchmarks/results/control.csv").read_text().splitlines())
+    theirs = np.mean(
+        [
+            float(row["test_return"])
+            for row in rows
+            if (row["algorithm"], row["env_id"]) == ("trpo", "Walker2d-v5")
+        ]
+    )
+    ours = np.mean(preset_returns("trpo", "mujoco", "Walker2d"))
+    claim = f"{ours:,.0f} against the control's {theirs:,.0f}: lower by {theirs - ours:,.0f} "
+    assert claim in (ROOT / "docs/scores.md").read_text()
