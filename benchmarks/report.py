@@ -8,10 +8,10 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 
-from onefile_rl.plots import plot
-from onefile_rl.report import Args, main
-from onefile_rl.summaries import INCIDENTAL, Summary, group, interval, load, summarize
-from onefile_rl.tables import literal, markdown, movement_table, number, table
+from onefile_rl.report.command import Args, main
+from onefile_rl.report.plots import plot
+from onefile_rl.report.summaries import INCIDENTAL, Summary, group, interval, load, summarize
+from onefile_rl.report.tables import literal, markdown, movement_table, number, table
 
 __all__ = [
     "INCIDENTAL", "Args", "Summary", "group", "interval", "literal", "load", "main", "markdown",

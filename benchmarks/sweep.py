@@ -8,8 +8,8 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 
-from onefile_rl.jobs import Job, run_all, usable_cores
-from onefile_rl.sweep import Args, main, plan
+from onefile_rl.sweep.command import Args, main, plan
+from onefile_rl.sweep.jobs import Job, run_all, usable_cores
 
 __all__ = ["Args", "Job", "main", "plan", "run_all", "usable_cores"]
 

@@ -1,1 +1,1 @@
-"""The `onefile-rl` command: work on many runs, or on finished ones. The scripts never import it."""
+"""What the scripts' optional flags need, and the `onefile-rl` command."""

@@ -17,7 +17,7 @@ def main() -> None:
     if command in ("-h", "--help"):
         print(__doc__, end="")
     elif command in COMMANDS:  # imported only now, since each has its own slow or optional libraries
-        import_module(f"onefile_rl.{command}").main(sys.argv[2:], f"onefile-rl {command}")
+        import_module(f"onefile_rl.{command}.command").main(sys.argv[2:], f"onefile-rl {command}")
     else:
         sys.exit(f"error: {command!r} is not a command; choose from {', '.join(COMMANDS)}")
 

@@ -59,7 +59,7 @@ def test_links_and_flags_exist(page):
     known = {ppo.flag(name) for script in ALL for name in vars(script.Args())}
     known |= {"--cuda", "--help", "--node-rank", "--master-addr", "--max-restarts", "--check"}
     tools = "".join(
-        path.read_text() for path in [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("onefile_rl/*.py")]
+        path.read_text() for path in [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("onefile_rl/**/*.py")]
     )
     known |= {ppo.flag(name) for name in re.findall(r"^    (\w+): ", tools, re.MULTILINE)}
     assert {name.replace("--no-", "--") for name in re.findall(r"`(--[\w-]+)", text)} <= known

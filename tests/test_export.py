@@ -21,7 +21,8 @@ import trpo
 from envs import TARGETS, Bandit
 from general_envs import Gauntlet
 from helpers import TESTS, checkpoint, contents, train
-from onefile_rl import export, graphs
+from onefile_rl.export import command as export
+from onefile_rl.export import graphs
 
 NESTED = spaces.Dict(
     [

@@ -9,7 +9,7 @@ import ppo_continuous
 import report
 import trpo
 from helpers import ROOT, Command, checkpoint, train
-from onefile_rl import flags
+from onefile_rl.sweep import flags
 
 PRESETS = sorted((ROOT / "onefile_rl" / "presets").glob("*/*.toml"))
 

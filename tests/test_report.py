@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 import ppo
 import report
 from helpers import MLP, ROOT, TESTS, Command, each, episodes, spy, train
-from onefile_rl import summaries
+from onefile_rl.report import summaries
 
 ROWS = [(10, 95.0, 10), (20, -1.5, 10), (30, 2000.25, 10), (40, 7.0, 10), (50, 50.0, 10)]
 HEADER = "global_step,return,length"

@@ -12,7 +12,9 @@ from optuna.trial import TrialState
 
 import ppo
 from helpers import ALL, ROOT, TESTS, Command, checkpoint, each, wait_for
-from onefile_rl import configs, scripts, search_space, study, tune
+from onefile_rl import scripts
+from onefile_rl.tune import command as tune
+from onefile_rl.tune import configs, search_space, study
 
 SMALL = ["--total-timesteps", 320, "--num-envs", 1, "--num-steps", 32, "--eval-episodes", 2]
 

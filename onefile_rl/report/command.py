@@ -14,10 +14,10 @@ from pathlib import Path
 import tyro
 
 from onefile_rl.console import CommandError, need, notify, plain_errors
-from onefile_rl.plots import plot
-from onefile_rl.runs import write_atomically
-from onefile_rl.summaries import Summary, distinct, group, load
-from onefile_rl.tables import movement_table, table
+from onefile_rl.folders.runs import write_atomically
+from onefile_rl.report.plots import plot
+from onefile_rl.report.summaries import Summary, distinct, group, load
+from onefile_rl.report.tables import movement_table, table
 
 
 @dataclass

@@ -91,7 +91,7 @@ def config_in(words: Sequence[str], script: str = "") -> dict[str, Any]:
     if path is None or path == "None":
         return {}
     if not Path(path).is_file() and re.fullmatch(r"[\w-]+", path):
-        preset = Path(__file__).parent / "presets" / script / f"{path.lower()}.toml"
+        preset = Path(__file__).parents[1] / "presets" / script / f"{path.lower()}.toml"
         if not preset.is_file():
             return {}  # the script knows more: it may be an edited copy, and it lists its presets
         path = str(preset)

@@ -6,7 +6,7 @@ from typing import Any
 import tomlkit
 
 from onefile_rl.console import notify
-from onefile_rl.runs import write_atomically
+from onefile_rl.folders.runs import write_atomically
 
 
 def holds_none(value: Any) -> bool:

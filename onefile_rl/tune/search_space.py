@@ -9,7 +9,7 @@ from optuna import Trial
 
 from onefile_rl import scripts
 from onefile_rl.console import CommandError
-from onefile_rl.flags import choices, field_name, named_in, setting_words
+from onefile_rl.sweep.flags import choices, field_name, named_in, setting_words
 
 RANGE = re.compile(r"([-+.\deE]+?)\s*\.\.\s*([-+.\deE]+)(:log)?")
 # By flag, either {"choices"} or {"low", "high", "log"}. Plain data, so that a study can store it.

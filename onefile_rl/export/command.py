@@ -21,9 +21,10 @@ import torch
 import tyro
 from torch import Tensor, nn
 
-from onefile_rl import runs, scripts
+from onefile_rl import scripts
 from onefile_rl.console import CommandError, need, notify, plain_errors
-from onefile_rl.graphs import Graph, Inputs, graph_of
+from onefile_rl.export.graphs import Graph, Inputs, graph_of
+from onefile_rl.folders import runs
 
 TOLERANCE = 1e-5
 Runner = Callable[[Inputs], Sequence[Any]]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onefile_rl.summaries import Summary, group, interval
+from onefile_rl.report.summaries import Summary, group, interval
 
 DASHES = ("-", "--", ":", "-.")  # for when the ten colours run out
 

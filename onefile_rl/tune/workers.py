@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from onefile_rl import scripts
-from onefile_rl.jobs import Job, share, why
+from onefile_rl.sweep.jobs import Job, share, why
 
 Judge = Callable[[int, float], bool]  # given a step and its evaluation's return, says whether to stop
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from onefile_rl import scripts
 from onefile_rl.console import CommandError
-from onefile_rl.logs import read_log
+from onefile_rl.folders.logs import read_log
 
 # An evaluation with other values of these was made on another task.
 ENV_SETTINGS = ("env_id", "env_kwargs", "wrappers", "max_episode_frames")

@@ -11,8 +11,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from onefile_rl import flags, runs
 from onefile_rl.console import CommandError, Progress, cause_in
+from onefile_rl.folders import runs
+from onefile_rl.sweep import flags
 
 
 def usable_cores() -> int:

@@ -18,13 +18,14 @@ from typing import Any
 
 import tyro
 
-from onefile_rl import scripts, sweep
+from onefile_rl import scripts
 from onefile_rl.console import CommandError, Progress, need, plain_errors
-from onefile_rl.flags import config_in, field_name, named_in, split_command, take
-from onefile_rl.jobs import Job, as_word, usable_cores
-from onefile_rl.summaries import INCIDENTAL, summarize
-from onefile_rl.tables import number, table
-from onefile_rl.workers import Pool
+from onefile_rl.report.summaries import INCIDENTAL, summarize
+from onefile_rl.report.tables import number, table
+from onefile_rl.sweep import command as sweep
+from onefile_rl.sweep.flags import config_in, field_name, named_in, split_command, take
+from onefile_rl.sweep.jobs import Job, as_word, usable_cores
+from onefile_rl.tune.workers import Pool
 
 # These change no weight, but they do change a trial's score.
 SCORING = {"eval_episodes", "deterministic", "eval_every"}
@@ -95,9 +96,9 @@ def tune(args: Args) -> bool:
     need("tune", "tune", "optuna", "tomlkit", "filelock")
     from filelock import FileLock
 
-    from onefile_rl import study as studies
-    from onefile_rl.configs import write_config
-    from onefile_rl.search_space import read_space
+    from onefile_rl.tune import study as studies
+    from onefile_rl.tune.configs import write_config
+    from onefile_rl.tune.search_space import read_space
 
     if min(args.trials, args.jobs, args.prune_after) < 1:
         raise CommandError("--trials, --jobs and --prune-after must be positive")

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from onefile_rl import runs as folders
 from onefile_rl.console import CommandError, Progress, notify
-from onefile_rl.logs import read_log
+from onefile_rl.folders import runs as folders
+from onefile_rl.folders.logs import read_log
 
 # Runs that differ only in these are repeats of one experiment.
 INCIDENTAL = {

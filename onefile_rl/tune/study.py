@@ -13,12 +13,12 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import FrozenTrial, TrialState
 
-from onefile_rl import runs
 from onefile_rl.console import CommandError, Progress
-from onefile_rl.jobs import Job
-from onefile_rl.search_space import Space, suggest
-from onefile_rl.tables import number
-from onefile_rl.workers import Pool, Worker
+from onefile_rl.folders import runs
+from onefile_rl.report.tables import number
+from onefile_rl.sweep.jobs import Job
+from onefile_rl.tune.search_space import Space, suggest
+from onefile_rl.tune.workers import Pool, Worker
 
 FIRST_SEED = 10_000  # each trial has its own seed, so that no setting wins by suiting one
 EVALUATIONS = 10  # in a trial, unless --eval-every is given

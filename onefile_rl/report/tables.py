@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from onefile_rl.summaries import Summary, group, interval
+from onefile_rl.report.summaries import Summary, group, interval
 
 # Only signs that could begin markup where they stand, so that ppo_atari and [64, 64] stay easy to read.
 MARKUP = re.compile(r"[\\`*<~]|(?<!\w)_+|(?<![^\s(])\$|\](?=[(\[])|&(?=#?\w+;)")

@@ -22,8 +22,8 @@ import tyro
 
 from onefile_rl import scripts
 from onefile_rl.console import CommandError, plain_errors
-from onefile_rl.flags import choices, config_in, field_name, flag_words, named_in, split_command
-from onefile_rl.jobs import Job, run_all, usable_cores
+from onefile_rl.sweep.flags import choices, config_in, field_name, flag_words, named_in, split_command
+from onefile_rl.sweep.jobs import Job, run_all, usable_cores
 
 
 @dataclass

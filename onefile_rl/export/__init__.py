@@ -1,0 +1,1 @@
+"""`onefile-rl export`: a policy as one file that needs none of this project."""

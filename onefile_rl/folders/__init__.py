@@ -1,0 +1,1 @@
+"""What a run folder holds, read without the script that wrote it."""

@@ -1,0 +1,1 @@
+"""`onefile-rl report`: tables and plots of many runs."""

@@ -1,0 +1,1 @@
+"""`onefile-rl sweep`: many runs over the cores."""

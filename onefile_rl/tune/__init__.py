@@ -1,0 +1,1 @@
+"""`onefile-rl tune`: a search for good settings."""
