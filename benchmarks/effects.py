@@ -2,7 +2,7 @@
 
 python benchmarks/effects.py benchmarks/results/details.jsonl --baseline defaults --plot effects.png
 
-Run folders work too. The baseline is a run's label, as report.py prints it.
+Run folders work too. The baseline is a run's label, as `onefile-rl report` prints it.
 """
 
 import re
@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 import tyro
-
-import report
+from onefile_rl.summaries import Summary, group, load
+from onefile_rl.tables import literal, markdown, number
 
 
 @dataclass
 class Args:
     path: tyro.conf.Positional[Path]  # a folder to search for runs, or a file of saved curves
-    baseline: str  # the label to compare with, as report.py prints it
+    baseline: str  # the label to compare with, as `onefile-rl report` prints it
     plot: Path | None = None  # draw the effects in this image; needs matplotlib
 
 
@@ -44,11 +44,11 @@ def difference_interval(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.percentile(means[0] - means[1], [0.5, 99.5])
 
 
-def measure(runs: list[report.Summary], baseline: str) -> list[Effect]:
+def measure(runs: list[Summary], baseline: str) -> list[Effect]:
     # The whole curve counts, since on an easy task nearly everything ends at the top.
     averages = {
         key: np.array([np.mean([score for _, score in run["curve"]]) for run in members])
-        for key, members in report.group(runs).items()
+        for key, members in group(runs).items()
     }
     effects = []
     for (env, label), own in averages.items():
@@ -70,12 +70,12 @@ def measure(runs: list[report.Summary], baseline: str) -> list[Effect]:
 def table(effects: list[Effect], baseline: str) -> str:
     rows = [["Env", "Run", "Change", "99% interval", "Told from noise", "Each seed's average"], ["---"] * 6]
     for effect in effects:
-        spread = f"{report.number(effect.low)} to {report.number(effect.high)}"
-        verdict = [report.number(effect.change), spread, "yes" if effect.is_clear else "no"]
-        seeds = "; ".join(map(report.number, effect.averages))
-        names = map(report.literal, (effect.env, effect.label))
+        spread = f"{number(effect.low)} to {number(effect.high)}"
+        verdict = [number(effect.change), spread, "yes" if effect.is_clear else "no"]
+        seeds = "; ".join(map(number, effect.averages))
+        names = map(literal, (effect.env, effect.label))
         rows.append([*names, *([""] * 3 if effect.label == baseline else verdict), seeds])
-    return report.markdown(rows)
+    return markdown(rows)
 
 
 def plot(effects: list[Effect], baseline: str, path: Path) -> None:
@@ -101,7 +101,7 @@ def plot(effects: list[Effect], baseline: str, path: Path) -> None:
 def main() -> None:
     args = tyro.cli(Args, description=__doc__)
     try:
-        effects = measure(report.load(args.path, last=100), args.baseline)
+        effects = measure(load(args.path, last=100), args.baseline)
         print(table(effects, args.baseline))
         if args.plot:
             plot(effects, args.baseline, args.plot)

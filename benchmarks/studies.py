@@ -20,8 +20,9 @@ import numpy as np
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import report
-import sweep
+from onefile_rl.report import summaries
+from onefile_rl.sweep import command as sweep
+from onefile_rl.sweep.jobs import Job, run_all, usable_cores
 
 ROOT = Path(__file__).resolve().parent.parent
 FIVE_SEEDS, THREE_SEEDS = (1, 2, 3, 4, 5), (1, 2, 3)
@@ -37,7 +38,7 @@ class Args:
     ]
     results: Path = ROOT / "benchmarks" / "results"  # holds a file of curves for each study
     output: Path = Path("runs/studies")  # gets the run folders
-    jobs: int = field(default_factory=sweep.usable_cores)  # runs at a time
+    jobs: int = field(default_factory=usable_cores)  # runs at a time
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Experiment:
     name: str
     script: Path
     env: str
-    flags: str  # as sweep.py takes them
+    flags: str  # as `onefile-rl sweep --flags` takes them
     seeds: tuple[int, ...] = FIVE_SEEDS
 
 
@@ -206,7 +207,7 @@ STUDIES = {
 }
 
 
-def summarize(folder: Path) -> report.Summary:
+def summarize(folder: Path) -> summaries.Summary:
     """The report's summary, with the median and the largest of each measure of an update's size."""
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
     logs = {}
@@ -214,14 +215,14 @@ def summarize(folder: Path) -> report.Summary:
         if f"losses/{name}" in events.Tags()["scalars"]:
             values = [event.value for event in events.Scalars(f"losses/{name}")]
             logs[name] = {"median": float(f"{np.median(values):.3g}"), "max": float(f"{max(values):.3g}")}
-    summary = report.summarize(folder, last=100) or {}
+    summary = summaries.summarize(folder, last=100) or {}
     summary.get("settings", {}).pop("script", None)  # a study's run is known by its name
     return summary | {"logs": logs}
 
 
-def complete(experiments: list[Experiment], saved: Path, args: Args) -> list[sweep.Job]:
+def complete(experiments: list[Experiment], saved: Path, args: Args) -> list[Job]:
     """Run what the file lacks, and add each run as it finishes. Returns the jobs that failed."""
-    runs = report.load(saved, last=100) if saved.exists() and saved.read_text().strip() else []
+    runs = summaries.load(saved, last=100) if saved.exists() and saved.read_text().strip() else []
     held = {(run["settings"]["exp_name"], run["settings"]["env_id"], run["seed"]) for run in runs}
     jobs = []
     for experiment in experiments:
@@ -231,11 +232,11 @@ def complete(experiments: list[Experiment], saved: Path, args: Args) -> list[swe
         flags = f"{shlex.quote(f'exp-name={experiment.name}')} {experiment.flags}"
         jobs += sweep.plan(sweep.Args((experiment.script,), (experiment.env,), seeds, (flags,), args.output))
 
-    def keep(job: sweep.Job) -> None:
+    def keep(job: Job) -> None:
         with saved.open("a") as file:
             file.write(json.dumps(summarize(job.folder), separators=(",", ":")) + "\n")
 
-    return sweep.run_all(jobs, args.jobs, keep)
+    return run_all(jobs, args.jobs, keep)
 
 
 def main() -> None:

@@ -12,11 +12,12 @@ import pytest
 
 import effects
 import ppo
-import report
 import speed
 import studies
-import sweep
 from helpers import ROOT, Command, flags
+from onefile_rl.report import tables
+from onefile_rl.report.summaries import load
+from onefile_rl.sweep import command as sweep
 
 
 def test_a_study_adds_only_missing_runs_and_the_detach_mistake_hides_its_kl():
@@ -26,10 +27,10 @@ def test_a_study_adds_only_missing_runs_and_the_detach_mistake_hides_its_kl():
     saved.touch()  # as after deleting every line
     for _ in range(2):
         assert studies.complete([mistake], saved, args) == []
-    (run,) = report.load(saved, 100)
+    (run,) = load(saved, 100)
     assert run["logs"]["approx_kl"]["max"] == run["logs"]["clipfrac"]["max"] == 0
     assert run["logs"]["true_approx_kl"]["max"] > 0
-    assert "| a mistake | 0 (at most 0) | 0 (at most 0) |" in report.movement_table([run])
+    assert "| a mistake | 0 (at most 0) | 0 (at most 0) |" in tables.movement_table([run])
 
 
 def test_every_study_gives_its_scripts_flags_that_they_have():
@@ -102,7 +103,7 @@ def test_figures_ignore_wording_but_not_a_changed_number():
 
 def test_the_published_tables_come_from_the_saved_results():
     results = ROOT / "benchmarks" / "results"
-    assert_published(report.table(report.load(results / "scores.jsonl", last=100)), "scores")
+    assert_published(tables.table(load(results / "scores.jsonl", last=100)), "scores")
     races = json.loads((results / "speed.json").read_text())["races"]
     assert_published(speed.format_race(*races.values()), "speed")
     for name in ("cartpole", "halfcheetah", "trpo-one-env"):
@@ -110,11 +111,11 @@ def test_the_published_tables_come_from_the_saved_results():
 
 
 def saved_study(name):
-    return report.load(ROOT / f"benchmarks/results/{name}.jsonl", last=100)
+    return load(ROOT / f"benchmarks/results/{name}.jsonl", last=100)
 
 
 def test_dppos_published_returns_come_from_the_saved_results():
-    clipping, penalty = (row[-1] for row in figures(report.table(saved_study("dppo")))[2:])
+    clipping, penalty = (row[-1] for row in figures(tables.table(saved_study("dppo")))[2:])
     page = " ".join((ROOT / "docs/parallel.md").read_text().split())
     assert f"{clipping:,.0f} with clipping and {penalty:,.0f} with the penalty" in page
 
@@ -123,13 +124,13 @@ def test_the_published_studies_come_from_the_saved_results():
     objectives, details = map(saved_study, ("objectives", "details"))
     mistake = [run for run in details if run["settings"]["exp_name"] in ("defaults", "the detach mistake")]
     for page, table in [
-        ("scores", report.table(saved_study("presets"), test_return=True)),
-        ("general", report.table(saved_study("general"), test_return=True)),
-        ("effects", report.table(objectives)),
-        ("effects", report.movement_table(objectives)),
+        ("scores", tables.table(saved_study("presets"), test_return=True)),
+        ("general", tables.table(saved_study("general"), test_return=True)),
+        ("effects", tables.table(objectives)),
+        ("effects", tables.movement_table(objectives)),
         ("effects", effects.table(effects.measure(details, "defaults"), "defaults")),
-        ("effects", report.table(mistake)),
-        ("effects", report.movement_table(mistake)),
+        ("effects", tables.table(mistake)),
+        ("effects", tables.movement_table(mistake)),
     ]:
         assert_published(table, page)
 
@@ -156,7 +157,7 @@ def test_our_rows_beside_the_peers_are_the_presets_means(script, page):
 
 
 def test_the_atari_scores_come_from_the_saved_runs():
-    table = report.table(report.load(ROOT / "benchmarks/results/atari", last=100))
+    table = tables.table(load(ROOT / "benchmarks/results/atari", last=100))
     page = (ROOT / "docs/atari.md").read_text()
     for game, (steps, mean, _) in zip(("Breakout", "Pong"), figures(table)[2:], strict=True):
         assert f"{mean:g} on {game} at {steps / 1e6:g}M" in page

@@ -6,9 +6,9 @@ import pytest
 
 import ppo
 import ppo_continuous
-import report
 import trpo
 from helpers import ROOT, Command, checkpoint, train
+from onefile_rl.report.summaries import load
 from onefile_rl.sweep import flags
 
 PRESETS = sorted((ROOT / "onefile_rl" / "presets").glob("*/*.toml"))
@@ -17,7 +17,7 @@ PRESETS = sorted((ROOT / "onefile_rl" / "presets").glob("*/*.toml"))
 @pytest.mark.parametrize("path", PRESETS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_preset_is_what_its_published_runs_were_trained_with(path):
     script = {"ppo": ppo, "ppo_continuous": ppo_continuous, "trpo": trpo}[path.parent.name]
-    results = report.load(ROOT / "benchmarks/results/presets.jsonl", 100)
+    results = load(ROOT / "benchmarks/results/presets.jsonl", 100)
     runs = [
         run["settings"] for run in results if run["settings"]["exp_name"] == f"{script.SCRIPT}, {path.stem}"
     ]

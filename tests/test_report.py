@@ -15,10 +15,10 @@ import torch
 from matplotlib.figure import Figure
 
 import ppo
-import report
 from helpers import MLP, ROOT, TESTS, Command, each, episodes, spy, train
-from onefile_rl.report import summaries
+from onefile_rl.report import command, summaries, tables
 
+REPORT = ROOT / "onefile_rl" / "__main__.py", "report"
 ROWS = [(10, 95.0, 10), (20, -1.5, 10), (30, 2000.25, 10), (40, 7.0, 10), (50, 50.0, 10)]
 HEADER = "global_step,return,length"
 
@@ -30,7 +30,7 @@ def run_report(capsys, monkeypatch):
 
     def run(*words):
         capsys.readouterr()
-        report.main([str(word) for word in words])
+        command.main([str(word) for word in words])
         out, err = capsys.readouterr()
         return [line[2:-2].split(" | ") for line in out.splitlines()[2:]], err
 
@@ -56,15 +56,15 @@ def edit_json(path, **changes):
 def test_a_report_groups_seeds_and_regenerates_from_its_saved_curves():
     for name, settings in {"a": {}, "b": {"seed": 2}, "c": {"gamma": 0.5}}.items():
         train(ppo, run_dir=f"runs/{name}", exp_name="x|$y_$", **settings)
-    first = Command(report, "runs", "--last", 2, "--save", "saved.jsonl").succeeds().stdout
+    first = Command(*REPORT, "runs", "--last", 2, "--save", "saved.jsonl").succeeds().stdout
     scores = [np.mean([score for _, score, _ in episodes(f"runs/{name}")[-2:]]) for name in "ab"]
     row = f"| {np.mean(scores):.3g} | {min(scores):g} to {max(scores):g} | {scores[0]:g}; {scores[1]:g} |"
     assert len(first.splitlines()) == 4 and "x\\|$y_$ gamma=0.5" in first and "| 128 " + row in first
 
     shutil.rmtree("runs")
-    assert Command(report, "saved.jsonl", "--plot", "curves.png").succeeds().stdout == first
+    assert Command(*REPORT, "saved.jsonl", "--plot", "curves.png").succeeds().stdout == first
     assert imageio.imread("curves.png").std() > 0
-    Command(report, "runs").is_refused("cannot read runs")
+    Command(*REPORT, "runs").is_refused("cannot read runs")
 
 
 RESAVED = {
@@ -90,7 +90,7 @@ RESAVED = {
 
 @pytest.mark.parametrize("form", RESAVED)
 def test_a_resaved_log_gives_the_same_curve(form):
-    summary = report.summarize(write_run(text=RESAVED[form]), last=2)
+    summary = summaries.summarize(write_run(text=RESAVED[form]), last=2)
     assert summary["curve"] == [[10, 95], [20, 46.75], [30, 999.375], [40, 1003.625], [50, 28.5]]
 
 
@@ -151,7 +151,7 @@ def test_small_returns_keep_their_digits(run_report):
 def test_only_an_evaluation_of_the_final_policy_on_its_own_env_is_a_test_return(run_report):
     train(ppo, run_dir="runs/a", eval_episodes=3)
     result = json.loads(Path("runs/a/eval.json").read_text())
-    assert run_report("runs", "--test-return")[0][0][3] == report.number(result["mean_return"])
+    assert run_report("runs", "--test-return")[0][0][3] == tables.number(result["mean_return"])
 
     edit_json("runs/a/eval.json", settings=result["settings"] | {"env_kwargs": {"max_episode_steps": 5}})
     with pytest.raises(SystemExit, match="eval.json was measured with env_kwargs"):
@@ -176,7 +176,7 @@ def test_evaluation_curves_are_reported_and_the_best_policy_is_no_run(run_report
     train(ppo, run_dir="runs/a", eval_episodes=2, eval_every=64)
     points = np.loadtxt("runs/a/evaluations.csv", delimiter=",", skiprows=1)[:, :2]
     (row,), _ = run_report("runs", "--evaluations", "--save", "saved.jsonl", "--plot", "curves.png")
-    assert Path("runs/a/best/config.json").exists() and row[5] == report.number(points[-1, 1])
+    assert Path("runs/a/best/config.json").exists() and row[5] == tables.number(points[-1, 1])
     assert json.loads(Path("saved.jsonl").read_text())["evaluations"] == points.tolist()
     assert run_report("saved.jsonl", "--evaluations")[0] == [row]
     train(ppo, run_dir="runs/b", seed=2)
@@ -192,7 +192,7 @@ def test_a_format_1_run_groups_with_a_new_one_that_has_the_defaults(script):
         field.name: config[field.name] for field in dataclasses.fields(script.Args) if field.name in config
     }
     script.train(script.Args(**settings | {"seed": 2, "run_dir": "runs/new", "eval_episodes": 0}))
-    groups = report.group(report.load(Path("runs"), 100))
+    groups = summaries.group(summaries.load(Path("runs"), 100))
     assert {label: len(runs) for (_, label), runs in groups.items()} == {script.__name__: 2}
 
 
@@ -213,7 +213,7 @@ def test_names_are_shown_as_typed(run_report, monkeypatch):
     legend = saves[0][0][0].axes[0].get_legend()
     assert [text.get_text() for text in legend.get_texts()] == [f"{name} (1 seed)" for name in sorted(names)]
 
-    table = report.table(report.load(Path("runs"), 100))
+    table = tables.table(summaries.load(Path("runs"), 100))
     assert "| \\<b>x |" in table and "| ppo_atari |" in table  # this renderer predates the escape of <
     page = markdown.markdown(table, extensions=["tables"])
     assert [name for name in names if f"<td>{name}</td>" not in page] == ["<b>x"]
@@ -245,7 +245,9 @@ def test_grouping_looks_at_each_run_a_fixed_number_of_times(monkeypatch):
     counts = []
     for size in (10, 100):
         looks.clear()
-        report.group([{"seed": 1, "settings": {"env_id": "E", "exp_name": "x", "a": i}} for i in range(size)])
+        summaries.group(
+            [{"seed": 1, "settings": {"env_id": "E", "exp_name": "x", "a": i}} for i in range(size)]
+        )
         counts.append(len(looks))
     assert 0 < counts[1] == 10 * counts[0]
 
@@ -253,10 +255,10 @@ def test_grouping_looks_at_each_run_a_fixed_number_of_times(monkeypatch):
 def test_the_interval_matches_the_normal_one_on_a_large_sample():
     values = np.random.default_rng(0).normal(size=(400, 5))
     expected = values.mean(0) + np.array([[-1.96], [1.96]]) * values.std(0) / 20
-    assert report.interval(values) == pytest.approx(expected, abs=0.01)
+    assert summaries.interval(values) == pytest.approx(expected, abs=0.01)
 
 
 def test_the_table_needs_no_extra_and_a_plot_names_its_own():
     without = "import sys; sys.modules.update(dict.fromkeys(['matplotlib', 'optuna', 'onnx', 'pandas']))"
-    assert "| 512 |" in Command(report, TESTS / "format1", setup=without).succeeds().stdout
-    Command(report, TESTS / "format1", "--plot", "a.png", setup=without).is_refused("pip install matplotlib")
+    assert "| 512 |" in Command(*REPORT, TESTS / "format1", setup=without).succeeds().stdout
+    Command(*REPORT, TESTS / "format1", "--plot", "a.png", setup=without).is_refused("pip install matplotlib")

@@ -9,10 +9,11 @@ import pytest
 
 import ppo
 import reinforce
-import report
-import sweep
 from helpers import ROOT, Command, checkpoint, contents, train, wait_for
 from onefile_rl.console import CommandError, cause_in
+from onefile_rl.report import summaries as report
+from onefile_rl.sweep import command as sweep
+from onefile_rl.sweep.jobs import Job
 
 ONEFILE_RL = ROOT / "onefile_rl" / "__main__.py"
 
@@ -37,11 +38,11 @@ def test_a_sweep_runs_a_copy_beside_ours_then_skips_evaluates_and_names_failures
 
     finished, weights = contents(copy), (ours / "checkpoint.pt").read_bytes()
     (ours / "eval.json").unlink()
-    Command(sweep, *words, "my ppo.py", "--flags", small).succeeds()
+    Command(ONEFILE_RL, "sweep", *words, "my ppo.py", "--flags", small).succeeds()
     assert contents(copy) == finished
     assert (ours / "eval.json").exists() and (ours / "checkpoint.pt").read_bytes() == weights
 
-    again = Command(sweep, *words, "--jobs", 1, "--flags", small, "gama=1").wait()
+    again = Command(ONEFILE_RL, "sweep", *words, "--jobs", 1, "--flags", small, "gama=1").wait()
     (misspelt,) = again.stderr.splitlines()
     assert again.status == 1 and "1 of 2 done, 1 failed" in again.stdout
     assert ".log: " in misspelt and "--gama" in misspelt
@@ -54,7 +55,7 @@ def test_a_stopped_sweep_resumes_a_fine_tuning_with_a_wrapper_that_needs_its_fla
     words = ["--scripts", "ppo", "--envs", "CartPole-v1", "--seeds", 1, "--flags", "'init-from=old run'"]
     words += ["--", "--wrappers", "elsewhere:same", "--total-timesteps", 12_800, "--eval-episodes", 0]
     library = {"PYTHONPATH": os.path.abspath("library")}
-    first = Command(sweep, *words, **library)
+    first = Command(ONEFILE_RL, "sweep", *words, **library)
     wait_for(lambda: any("steps/s" in log.read_text() for log in Path().glob("runs/sweep/*.log")))
     os.kill(first.process.pid, signal.SIGTERM)
     assert first.wait().status == 1 and "the same command continues" in first.stderr
@@ -62,14 +63,14 @@ def test_a_stopped_sweep_resumes_a_fine_tuning_with_a_wrapper_that_needs_its_fla
     step = checkpoint(folder)["global_step"]
     assert 0 < step < 12_800
 
-    Command(sweep, *words, **library).succeeds()
+    Command(ONEFILE_RL, "sweep", *words, **library).succeeds()
     assert f"from step {step}," in Path(f"{folder}.log").read_text()
     assert checkpoint(folder)["global_step"] == 12_800
     assert checkpoint(folder)["args"]["init_from"] == "old run"
 
 
 def next_step(folder="run"):
-    return sweep.Job(Path(), [], Path(folder)).next_step()
+    return Job(Path(), [], Path(folder)).next_step()
 
 
 def test_a_run_is_finished_by_its_budget_or_its_goal_and_not_by_having_been_evaluated():
@@ -149,7 +150,9 @@ def test_a_plan_that_makes_no_sense_is_refused(flags, others, cause):
 
 
 def test_bad_input_gets_one_line_and_leaves_nothing():
-    Command(sweep, "--scripts", "pp0", "--envs", "CartPole-v1").is_refused("no such script: pp0", "reinforce")
+    Command(ONEFILE_RL, "sweep", "--scripts", "pp0", "--envs", "CartPole-v1").is_refused(
+        "no such script: pp0", "reinforce"
+    )
     Command(ONEFILE_RL, "swep").is_refused("'swep' is not a command", "sweep")
     assert not Path("runs").exists()
 
