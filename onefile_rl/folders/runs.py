@@ -16,6 +16,12 @@ from onefile_rl.folders.logs import read_log
 
 # An evaluation with other values of these was made on another task.
 ENV_SETTINGS = ("env_id", "env_kwargs", "wrappers", "max_episode_frames")
+# In any letter case, which many file systems ignore.
+OWN_FILES = re.compile(
+    r"checkpoint\.pt|config\.json|(episodes|evaluations)\.csv|eval(-other)?\.json|earlier-evals\.jsonl"
+    r"|events\.out\.tfevents.*|source|videos|imports\.json",
+    re.IGNORECASE,
+)
 
 
 def read_json(path: Path, *keys: str) -> dict[str, Any]:
@@ -88,6 +94,19 @@ def copied_script(folder: Path) -> str | None:
     """The name of the user's script that a sweep ran here. Only the folder's name records it."""
     named = re.fullmatch(r"(.+?)__.*__\d+__[0-9a-f]{6}", folder.resolve().name)
     return named[1] if named and named[1] not in scripts.KNOWN else None
+
+
+def is_run(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("checkpoint.pt", "episodes.csv"))
+
+
+def check_output(path: Path, flag: str) -> None:
+    """Refuse a path that is, or would become, one of any run's own files. Other names there are free."""
+    # The first is what writing in place would change, and the second what a rename would.
+    for place in (Path(os.path.realpath(path)), Path(os.path.realpath(path.parent), path.name)):
+        for part in (place, *place.parents):
+            if OWN_FILES.fullmatch(part.name) and is_run(part.parent):
+                raise CommandError(f"{flag} {path} would overwrite part of the run {part.parent}")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
