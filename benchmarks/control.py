@@ -17,6 +17,9 @@ from typing import Any, Literal
 import torch
 import tyro
 
+from onefile_rl.console import plain_errors
+from onefile_rl.folders.runs import check_output
+
 WIDE_RELU = {"log_std_init": -2, "ortho_init": False, "activation_fn": torch.nn.ReLU, "net_arch": [256, 256]}
 PPO_SETTINGS: dict[str, dict[str, Any]] = {
     "Hopper-v5": {
@@ -63,6 +66,8 @@ def test_return(algorithm: str, env_id: str, seed: int, steps: int) -> float:
 
 def main() -> None:
     args = tyro.cli(Args, description=__doc__)
+    with plain_errors():
+        check_output(args.results, "--results")
     torch.set_num_threads(1)
     torch.distributions.Distribution.set_default_validate_args(False)  # checks that change no number
     if not args.results.exists():

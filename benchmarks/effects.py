@@ -6,15 +6,20 @@ Run folders work too. The baseline is a run's label, as `onefile-rl report` prin
 """
 
 import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import tyro
-from onefile_rl.summaries import Summary, group, load
-from onefile_rl.tables import literal, markdown, number
+
+from onefile_rl.console import CommandError, notify, plain_errors
+from onefile_rl.report.copies import distinct
+from onefile_rl.report.figures import check_plot, drawing, fit
+from onefile_rl.report.groups import group
+from onefile_rl.report.intervals import difference_interval
+from onefile_rl.report.summaries import Summary, load, origin
+from onefile_rl.report.tables import literal, markdown, number
 
 
 @dataclass
@@ -37,14 +42,12 @@ class Effect(NamedTuple):
         return not self.low <= 0 <= self.high
 
 
-def difference_interval(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The 99% bootstrap interval of first's mean minus second's. With five seeds each it covers about 95%."""
-    generator = np.random.default_rng(0)
-    means = [generator.choice(values, (4000, len(values))).mean(1) for values in (first, second)]
-    return np.percentile(means[0] - means[1], [0.5, 99.5])
-
-
 def measure(runs: list[Summary], baseline: str) -> list[Effect]:
+    for run in runs:
+        if run.get("unfinished"):
+            notify(f"{origin(run)} is unfinished, and is left out")
+    if not (runs := [run for run in runs if not run.get("unfinished")]):
+        raise CommandError("no run has finished")
     # The whole curve counts, since on an easy task nearly everything ends at the top.
     averages = {
         key: np.array([np.mean([score for _, score in run["curve"]]) for run in members])
@@ -54,21 +57,21 @@ def measure(runs: list[Summary], baseline: str) -> list[Effect]:
     for (env, label), own in averages.items():
         if (env, baseline) not in averages:
             labels = [other for same, other in averages if same == env]
-            raise ValueError(f"{env} has no runs labelled {baseline!r}, only {labels}")
-        if len(own) < 2:
-            raise ValueError(f"{label!r} on {env} has one seed, which gives no interval")
+            raise CommandError(f"{env} has no runs labelled {baseline!r}, only {labels}")
         base = averages[env, baseline]
+        if min(len(own), len(base)) < 2:
+            raise CommandError(f"{label!r} and {baseline!r} on {env} each need two seeds for an interval")
         effects.append(Effect(env, label, own, own.mean() - base.mean(), *difference_interval(own, base)))
 
     def order(effect: Effect) -> tuple:
         numbered = re.match(r"\d+", effect.label)
-        return effect.env, effect.label != baseline, int(numbered[0]) if numbered else np.inf
+        return effect.env, effect.label != baseline, int(numbered[0]) if numbered else np.inf, effect.label
 
     return sorted(effects, key=order)
 
 
 def table(effects: list[Effect], baseline: str) -> str:
-    rows = [["Env", "Run", "Change", "99% interval", "Told from noise", "Each seed's average"], ["---"] * 6]
+    rows = [["Env", "Run", "Change", "95% interval", "Told from noise", "Each seed's average"], ["---"] * 6]
     for effect in effects:
         spread = f"{number(effect.low)} to {number(effect.high)}"
         verdict = [number(effect.change), spread, "yes" if effect.is_clear else "no"]
@@ -79,12 +82,9 @@ def table(effects: list[Effect], baseline: str) -> str:
 
 
 def plot(effects: list[Effect], baseline: str, path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
     envs = sorted({effect.env for effect in effects})
-    with rc_context({"text.parse_math": False, "font.size": 9}):
-        figure = Figure((5 * len(envs), 1.2 + 0.22 * len(effects) / len(envs)), layout="constrained")
+    with drawing(path, [*envs, *(effect.label for effect in effects)]) as (figure, drawable):
+        heights = []
         for env, panel in zip(envs, figure.subplots(1, len(envs), squeeze=False)[0], strict=True):
             shown = [effect for effect in effects if effect.env == env and effect.label != baseline]
             for row, effect in enumerate(shown):
@@ -92,23 +92,25 @@ def plot(effects: list[Effect], baseline: str, path: Path) -> None:
                 panel.plot([effect.low, effect.high], [row, row], color=colour)
                 panel.plot(effect.change, row, "o", color=colour, markersize=4)
             panel.axvline(0, color="black", linewidth=0.6)
-            panel.set_yticks(range(len(shown)), [effect.label for effect in shown])
-            panel.set(title=env, xlabel="change in average return (grey: may be noise)")
+            ruler = panel.title  # a tick's own text is set anew at each drawing
+            labels = [(fit(ruler, drawable(effect.label), 2.4), ruler.get_text()) for effect in shown]
+            panel.set_yticks(range(len(shown)), [text for _, text in labels])
+            rows = len(shown) * (max((height for height, _ in labels), default=0) + 0.06)
+            heights.append(rows + fit(panel.title, drawable(env), 2.6))
+            panel.set(xlabel="change in average return (grey: may be noise)")
             panel.invert_yaxis()
-        figure.savefig(path, dpi=100)
+        figure.set_size_inches(5 * len(envs), 1 + max(heights))
 
 
 def main() -> None:
     args = tyro.cli(Args, description=__doc__)
-    try:
-        effects = measure(load(args.path, last=100), args.baseline)
+    with plain_errors():
+        if args.plot:
+            check_plot(args.plot)
+        effects = measure(distinct(load(args.path)), args.baseline)
         print(table(effects, args.baseline))
         if args.plot:
             plot(effects, args.baseline, args.plot)
-    except ImportError:
-        sys.exit("error: --plot needs matplotlib: pip install matplotlib")
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

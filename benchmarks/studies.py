@@ -1,12 +1,11 @@
 """Train the runs behind the manual's tables that benchmarks/results does not hold yet, and add them there.
 
-A run is known by its name, env and seed. After changing its flags, delete its lines to have it run again.
+A run is known by its name, env and seed. After a change to its flags or its script, delete its lines.
 
 python benchmarks/studies.py details objectives
 python benchmarks/studies.py scores --results my-results
 """
 
-import json
 import shlex
 import signal
 import sys
@@ -18,11 +17,12 @@ from typing import Literal
 
 import numpy as np
 import tyro
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from onefile_rl.folders.charts import read_charts
 from onefile_rl.report import summaries
 from onefile_rl.sweep import command as sweep
-from onefile_rl.sweep.jobs import Job, run_all, usable_cores
+from onefile_rl.sweep.jobs import Job
+from onefile_rl.sweep.pool import run_all, usable_cores
 
 ROOT = Path(__file__).resolve().parent.parent
 FIVE_SEEDS, THREE_SEEDS = (1, 2, 3, 4, 5), (1, 2, 3)
@@ -31,10 +31,7 @@ FIVE_SEEDS, THREE_SEEDS = (1, 2, 3, 4, 5), (1, 2, 3)
 @dataclass
 class Args:
     studies: tyro.conf.Positional[
-        tuple[
-            Literal["scores", "tuned", "tuned_trpo", "details", "objectives", "general", "presets", "mujoco"],
-            ...,
-        ]
+        tuple[Literal["scores", "details", "objectives", "general", "presets", "mujoco"], ...]
     ]
     results: Path = ROOT / "benchmarks" / "results"  # holds a file of curves for each study
     output: Path = Path("runs/studies")  # gets the run folders
@@ -60,23 +57,6 @@ def scores(_output: Path) -> Iterator[Experiment]:
             yield Experiment(name, ROOT / f"{name}.py", env, f"total-timesteps={own}", THREE_SEEDS)
     yield Experiment("trpo", ROOT / "trpo.py", "CartPole-v1", "total-timesteps=3e5", (4, 5))
     yield Experiment("reinforce", ROOT / "reinforce.py", "InvertedPendulum-v5", "", THREE_SEEDS)
-
-
-def tuned(_output: Path) -> Iterator[Experiment]:
-    """The mujoco preset, tested with sampled actions. The manual shows `presets` instead."""
-    flags = (
-        "num-envs=16 num-steps=128 num-minibatches=8 'hidden-sizes=128 128' learning-rate=4e-4 "
-        "gae-lambda=0.94 init-log-std=-0.6 no-clip-vloss recompute-advantages compile"
-    )
-    for env in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"):
-        yield Experiment("ppo_continuous, tuned", ROOT / "ppo_continuous.py", env, flags)
-
-
-def tuned_trpo(_output: Path) -> Iterator[Experiment]:
-    """TRPO with Tianshou's batch and first log std. The manual does not show it."""
-    flags = "num-envs=16 num-steps=64 init-log-std=-0.5"
-    for env in ("HalfCheetah-v5", "Walker2d-v5"):
-        yield Experiment("trpo, as Tianshou", ROOT / "trpo.py", env, flags, THREE_SEEDS)
 
 
 def with_detach_mistake(script: Path, output: Path) -> Path:
@@ -201,28 +181,22 @@ def general(_output: Path) -> Iterator[Experiment]:
         yield Experiment(name, ROOT / "variants" / "ppo_general.py", env, flags, THREE_SEEDS)
 
 
-STUDIES = {
-    study.__name__: study
-    for study in (scores, tuned, tuned_trpo, details, objectives, general, presets, mujoco)
-}
+STUDIES = {study.__name__: study for study in (scores, details, objectives, general, presets, mujoco)}
 
 
 def summarize(folder: Path) -> summaries.Summary:
     """The report's summary, with the median and the largest of each measure of an update's size."""
-    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
-    logs = {}
+    charts, logs = read_charts(folder), {}
     for name in ("kl", "approx_kl", "true_approx_kl", "clipfrac"):
-        if f"losses/{name}" in events.Tags()["scalars"]:
-            values = [event.value for event in events.Scalars(f"losses/{name}")]
+        if f"losses/{name}" in charts:
+            _, values = charts[f"losses/{name}"]
             logs[name] = {"median": float(f"{np.median(values):.3g}"), "max": float(f"{max(values):.3g}")}
-    summary = summaries.summarize(folder, last=100) or {}
-    summary.get("settings", {}).pop("script", None)  # a study's run is known by its name
-    return summary | {"logs": logs}
+    return (summaries.summarize(folder) or {}) | {"logs": logs}
 
 
 def complete(experiments: list[Experiment], saved: Path, args: Args) -> list[Job]:
     """Run what the file lacks, and add each run as it finishes. Returns the jobs that failed."""
-    runs = summaries.load(saved, last=100) if saved.exists() and saved.read_text().strip() else []
+    runs = summaries.load(saved) if saved.exists() and saved.read_text().strip() else []
     held = {(run["settings"]["exp_name"], run["settings"]["env_id"], run["seed"]) for run in runs}
     jobs = []
     for experiment in experiments:
@@ -234,7 +208,7 @@ def complete(experiments: list[Experiment], saved: Path, args: Args) -> list[Job
 
     def keep(job: Job) -> None:
         with saved.open("a") as file:
-            file.write(json.dumps(summarize(job.folder), separators=(",", ":")) + "\n")
+            file.write(summaries.as_line(summarize(job.folder)))
 
     return run_all(jobs, args.jobs, keep)
 

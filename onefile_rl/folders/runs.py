@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import pickle
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from onefile_rl import scripts
-from onefile_rl.console import CommandError
+from onefile_rl.console import CommandError, notify
 from onefile_rl.folders.logs import read_log
 
 # An evaluation with other values of these was made on another task.
@@ -64,25 +65,62 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
 
 def read_evaluation(folder: Path, settings: dict[str, Any], step: int | None) -> dict[str, Any]:
     """eval.json, if it is of the policy at `step` on the run's own env. None accepts any step."""
-    path = folder / "eval.json"
-    result = read_json(path, "mean_return")
+    result = read_json(folder / "eval.json", "mean_return")
+    if fault := evaluation_fault(result, settings, step):
+        raise CommandError(f"{folder / 'eval.json'} {fault}")
+    return result
+
+
+def read_evaluations(folder: Path, settings: dict[str, Any], step: int | None) -> list[dict[str, Any]]:
+    """Every kept evaluation that `read_evaluation` would accept, oldest first. With none, it says why."""
+    results, path = [], folder / "earlier-evals.jsonl"
+    for number, line in enumerate(path.read_bytes().splitlines() if path.is_file() else [], 1):
+        try:
+            if line.strip() and not evaluation_fault(result := json.loads(line), settings, step):
+                results.append(result)
+        except ValueError:
+            notify(f"line {number} of {path} is damaged, and is left out")
+    try:
+        results.append(read_evaluation(folder, settings, step))
+    except CommandError:
+        if not results:
+            raise
+    return results
+
+
+def evaluation_fault(result: Any, settings: dict[str, Any], step: int | None) -> str | None:
+    match result:
+        case {"mean_return": int() | float() as score} if math.isfinite(score):
+            kinds = {"settings": dict, "returns": list, "global_step": int, "cut_episodes": int}
+            if wrong := [
+                name for name in kinds if not isinstance(result.get(name, kinds[name]()), kinds[name])
+            ]:
+                return f"is damaged in its {wrong[0]}"
+        case _:
+            return "has no number for mean_return"
     if step is not None and result.get("global_step", step) != step:
-        raise CommandError(
-            f"{path} is stale: it is of step {result['global_step']}, and the run is at {step}"
-        )
+        return f"is stale: it is of step {result['global_step']}, and the run is at {step}"
     for name in ENV_SETTINGS:
         own, used = settings.get(name), result.get("settings", settings).get(name)
         if (own or used) and own != used:
-            raise CommandError(f"{path} was measured with {name} {used}, and the run has {own}")
-    return result
+            return f"was measured with {name} {used}, and the run has {own}"
+    return None
+
+
+def batch_size(settings: dict[str, Any]) -> int:
+    """What a budget is rounded down to. REINFORCE's is not, since its batches are whole episodes."""
+    sizes = [settings.get(name, 1) for name in ("num_envs", "num_steps", "workers")]
+    return int(math.prod(sizes)) if "num_envs" in settings else 1
+
+
+def has_used_budget(settings: dict[str, Any], step: int) -> bool:
+    return bool(step + batch_size(settings) > settings.get("total_timesteps", 0))
 
 
 def is_trained(folder: Path, checkpoint: dict[str, Any]) -> bool:
     """Whether the run has used its budget, or has reached its --stop-at-return."""
     settings, step = checkpoint["args"], checkpoint["global_step"]
-    # A budget is rounded down to whole batches, except by REINFORCE, whose batches are whole episodes.
-    batch = settings["num_envs"] * settings["num_steps"] if "num_envs" in settings else 1
-    if step + batch > settings["total_timesteps"]:
+    if has_used_budget(settings, step):
         return True
     if settings.get("stop_at_return") is None or not (folder / "evaluations.csv").exists():
         return False
@@ -91,7 +129,7 @@ def is_trained(folder: Path, checkpoint: dict[str, Any]) -> bool:
 
 
 def copied_script(folder: Path) -> str | None:
-    """The name of the user's script that a sweep ran here. Only the folder's name records it."""
+    """The name of the user's script that a sweep ran here. Before format 3, only the folder's name has it."""
     named = re.fullmatch(r"(.+?)__.*__\d+__[0-9a-f]{6}", folder.resolve().name)
     return named[1] if named and named[1] not in scripts.KNOWN else None
 
@@ -105,7 +143,8 @@ def check_output(path: Path, flag: str) -> None:
     # The first is what writing in place would change, and the second what a rename would.
     for place in (Path(os.path.realpath(path)), Path(os.path.realpath(path.parent), path.name)):
         for part in (place, *place.parents):
-            if OWN_FILES.fullmatch(part.name) and is_run(part.parent):
+            is_best = part is place and part.name.lower() == "best"  # a run of its own, with free names
+            if (is_best or OWN_FILES.fullmatch(part.name)) and is_run(part.parent):
                 raise CommandError(f"{flag} {path} would overwrite part of the run {part.parent}")
 
 

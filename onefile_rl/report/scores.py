@@ -1,0 +1,124 @@
+"""Scoring runs by something other than their training return.
+
+Each function gives copies of the summaries, with another `curve` or with a `test`, to table or plot.
+"""
+
+from collections import defaultdict
+from typing import Literal
+
+from onefile_rl.console import CommandError, notify
+from onefile_rl.report.summaries import Summary, origin
+
+Actions = Literal["sampled", "deterministic"]
+
+
+def score(run: Summary) -> float:
+    return float(run["test"]["return"] if "test" in run else run["curve"][-1][1])
+
+
+def those_with(runs: list[Summary], key: str, needs: str) -> list[Summary]:
+    """A finished run must have the score, or the mean would be of chosen seeds. Another is yet to get it."""
+    usable = [run for run in runs if run.get(key)]
+    for run in runs:
+        if run.get(key):
+            continue
+        if usable and run.get("unfinished"):
+            notify(f"{origin(run)} has no such evaluation yet, and is left out")
+        elif key == "tests" and "test_fault" in run:
+            raise CommandError(f"{run['test_fault']}; evaluate the run again with --eval")
+        else:
+            raise CommandError(f"{needs}, and {origin(run)} has none")
+    return usable
+
+
+def by_evaluations(runs: list[Summary]) -> list[Summary]:
+    runs = those_with(runs, "evaluations", "--evaluations needs those of --eval-every")
+    for run in runs:
+        if any(test.get("cut") for test in run.get("tests", [])):
+            notify(f"{origin(run)} had evaluation episodes cut short, since its env has no time limit")
+    known = [run for run in runs if "deterministic" in run]
+    mixed = {env for env, own in by_env(known).items() if len({run["deterministic"] for run in own}) > 1}
+    return [
+        run
+        | {"curve": run["evaluations"]}
+        | (measure(run) if "deterministic" in run and env_of(run) in mixed else {})
+        for run in runs
+    ]
+
+
+def by_metric(runs: list[Summary], tag: str) -> list[Summary]:
+    usable = [run | {"curve": run["metrics"][tag]} for run in runs if tag in run.get("metrics", {})]
+    if not usable:
+        tags = sorted({name for run in runs for name in (*run.get("charts", ()), *run.get("metrics", ()))})
+        others = f"only {', '.join(tags)}" if tags else "and saved curves keep only the one of their --metric"
+        raise CommandError(f"no run has the chart {tag}, {others}")
+    for run in runs:
+        if tag not in run.get("metrics", {}):  # such as the baseline of an algorithm that logs more
+            notify(f"{origin(run)} has no chart {tag}, and is left out")
+    return usable
+
+
+def by_test_return(runs: list[Summary], actions: Actions | None = None) -> list[Summary]:
+    if actions:
+        runs = [
+            run | {"tests": [t for t in run.get("tests", []) if actions_of(t) == actions]} for run in runs
+        ]
+    needs = "--test-return needs an evaluation" + (f" with {actions} actions" if actions else "")
+    scored = []
+    for env, own in by_env(those_with(runs, "tests", needs)).items():
+        tests = like_tests(own)
+        mixed = len({test["deterministic"] for test in tests}) > 1
+        scored += [
+            run | {"test": t} | (measure(t) if mixed else {}) for run, t in zip(own, tests, strict=True)
+        ]
+        kinds = sorted({describe(test) for test in tests})
+        if len(kinds) > 1:
+            notify(f"the runs on {env} were not evaluated alike: {'; '.join(kinds)}")
+        elif any(len({protocol(test) for test in run["tests"]}) > 1 for run in own):
+            notify(f"runs on {env} have several evaluations, and are scored by that of {kinds[0]}")
+    return scored
+
+
+def like_tests(runs: list[Summary]) -> list[dict]:
+    """One evaluation of each run: all made alike if they can be, then the longest, then the oldest."""
+    deciding = [run for run in runs if not run.get("unfinished")] or runs
+
+    def size(test: dict) -> int:
+        return int(test.get("episodes", 0))
+
+    for likeness in (protocol, actions_of):
+        shared = set.intersection(*({likeness(test) for test in run["tests"]} for run in deciding))
+        if shared:
+            wanted = likeness(max((t for t in deciding[0]["tests"] if likeness(t) in shared), key=size))
+            return [max(run["tests"], key=lambda t: (likeness(t) == wanted, size(t))) for run in runs]
+    return [max(run["tests"], key=size) for run in runs]
+
+
+def actions_of(evaluation: dict) -> Actions:
+    return "deterministic" if evaluation["deterministic"] else "sampled"
+
+
+def protocol(test: dict) -> tuple:
+    return actions_of(test), test.get("episodes"), test.get("seed")
+
+
+def describe(test: dict) -> str:
+    actions, episodes, seed = protocol(test)
+    count = f"{episodes} episode{'s' * (episodes > 1)} with " if episodes else ""
+    return f"{count}{actions} actions" + ("" if seed is None else f" and --seed {seed}")
+
+
+def measure(evaluation: dict) -> dict[str, str]:
+    """Runs with unlike values of this are neither averaged nor compared."""
+    return {"measure": f" ({actions_of(evaluation)} actions)"}
+
+
+def env_of(run: Summary) -> str:
+    return str(run["settings"]["env_id"])
+
+
+def by_env(runs: list[Summary]) -> dict[str, list[Summary]]:
+    envs = defaultdict(list)
+    for run in runs:
+        envs[env_of(run)].append(run)
+    return envs
