@@ -1,56 +1,28 @@
-"""The report gives the right number for a run's folder, however it was saved, or says why it cannot."""
+"""Which runs a report counts, how it groups them, and what it may write."""
 
-import dataclasses
 import json
-import os
 import shutil
-import signal
 from pathlib import Path
 
 import imageio.v3 as imageio
-import markdown
 import numpy as np
 import pytest
 import torch
-from matplotlib.figure import Figure
 
 import ppo
-from helpers import MLP, ROOT, TESTS, Command, each, episodes, spy, train
-from onefile_rl.report import command, summaries, tables
-
-REPORT = ROOT / "onefile_rl" / "__main__.py", "report"
-ROWS = [(10, 95.0, 10), (20, -1.5, 10), (30, 2000.25, 10), (40, 7.0, 10), (50, 50.0, 10)]
-HEADER = "global_step,return,length"
-
-
-@pytest.fixture
-def run_report(capsys, monkeypatch):
-    """The command, in this process. Gives its rows as lists of cells, and what went to standard error."""
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def run(*words):
-        capsys.readouterr()
-        command.main([str(word) for word in words])
-        out, err = capsys.readouterr()
-        return [line[2:-2].split(" | ") for line in out.splitlines()[2:]], err
-
-    return run
-
-
-def as_csv(rows=ROWS, header=HEADER, form="{},{},{}", end="\n"):
-    return end.join([header, *(form.format(*row) for row in rows)]) + end
-
-
-def write_run(folder="run", text=None, **settings):
-    Path(folder).mkdir(parents=True)
-    Path(folder, "config.json").write_text(json.dumps({"env_id": "E", "exp_name": "x", "seed": 1} | settings))
-    text = text or as_csv()
-    Path(folder, "episodes.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return Path(folder)
-
-
-def edit_json(path, **changes):
-    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+from helpers import ROOT, TESTS, Command, episodes, spy, train
+from onefile_rl.report import groups
+from reports import (
+    REPORT,
+    as_csv,
+    plotted,
+    printed,
+    report,
+    scoring,
+    seeds_by_label,
+    write_charts,
+    write_run,
+)
 
 
 def test_a_report_groups_seeds_and_regenerates_from_its_saved_curves():
@@ -58,207 +30,209 @@ def test_a_report_groups_seeds_and_regenerates_from_its_saved_curves():
         train(ppo, run_dir=f"runs/{name}", exp_name="x|$y_$", **settings)
     first = Command(*REPORT, "runs", "--last", 2, "--save", "saved.jsonl").succeeds().stdout
     scores = [np.mean([score for _, score, _ in episodes(f"runs/{name}")[-2:]]) for name in "ab"]
-    row = f"| {np.mean(scores):.3g} | {min(scores):g} to {max(scores):g} | {scores[0]:g}; {scores[1]:g} |"
-    assert len(first.splitlines()) == 4 and "x\\|$y_$ gamma=0.5" in first and "| 128 " + row in first
+    _, _, both, lone = first.splitlines()
+    assert f"| 128 | {np.mean(scores):.3g} |" in both and f"| {scores[0]:g}; {scores[1]:g} |" in both
+    assert "x\\|$y_$ gamma=0.5" in lone
 
     shutil.rmtree("runs")
-    assert Command(*REPORT, "saved.jsonl", "--plot", "curves.png").succeeds().stdout == first
-    assert imageio.imread("curves.png").std() > 0
-    Command(*REPORT, "runs").is_refused("cannot read runs")
+    assert printed("saved.jsonl", "--plot", "new/curves.png") == (first, "")
+    assert imageio.imread("new/curves.png").std() > 0
+    with pytest.raises(SystemExit, match="cannot read runs"):
+        report("runs")
 
 
-RESAVED = {
-    "sorted by return": as_csv(sorted(ROWS, key=lambda row: row[1])),
-    "newest first": as_csv(ROWS[::-1]),
-    "columns reordered": as_csv(header="length,return,global_step", form="{2},{1},{0}"),
-    "columns added": as_csv(header=f",{HEADER},note", form='0,{},{},{},"a, b"'),
-    "a remark in cp1252": as_csv(header=f"{HEADER},Größe").encode("cp1252"),
-    "no final newline": as_csv()[:-1],
-    "quoted": as_csv(header='"global_step","return","length"', form='"{}","{}","{}"'),
-    "empty rows": as_csv(end="\n\n,,\n"),
-    "BOM and CRLF": "\ufeff" + as_csv(end="\r\n"),
-    "CR": as_csv(end="\r"),
-    "semicolons": as_csv().replace(",", ";"),
-    "tabs": as_csv().replace(",", "\t"),
-    "spaces": as_csv().replace(",", " , "),
-    "capitals": as_csv(header="Global Step,RETURN,Length"),
-    "a title": "Return by global_step, run 3\n\n" + as_csv(),
-    "steps as floats": as_csv(form="{}.0,{},{}"),
-    "a row still being written": as_csv() + "60,12",
-}
-
-
-@pytest.mark.parametrize("form", RESAVED)
-def test_a_resaved_log_gives_the_same_curve(form):
-    summary = summaries.summarize(write_run(text=RESAVED[form]), last=2)
-    assert summary["curve"] == [[10, 95], [20, 46.75], [30, 999.375], [40, 1003.625], [50, 28.5]]
-
-
-AMBIGUOUS = {
-    "line 2: return is '95,0'": as_csv().replace(",", ";").replace(".", ","),
-    "line 2 has 4 cells": as_csv().replace(".", ","),
-    "line 3 has 2 cells": as_csv().replace("-1.5,", ""),
-    "line 3: return is 'nan'": as_csv().replace("-1.5", "nan"),
-    "line 2: global_step is '10.000'": as_csv(form="{}.000,{},{}"),
-    "line 7: global_step is 'Total'": as_csv() + "Total,2150.75,50\n",
-    "one return column, and has 2": as_csv(header="global_step,return,Return"),
-    "one return column, and has 0": as_csv(header="global_step,score,length"),
-    "with its header": as_csv(header=""),
-    "save it as UTF-8": as_csv().encode("utf-16"),
-    "unexpected end of data": as_csv().replace("7.0,10", '7.0,"10'),
-}
-
-
-@pytest.mark.parametrize("cause", AMBIGUOUS)
-def test_an_ambiguous_log_is_refused_by_file_and_cause(cause, run_report):
-    write_run(text=AMBIGUOUS[cause])
-    with pytest.raises(SystemExit, match=f"^error: cannot read run.episodes.csv: .*{cause}"):
-        run_report("run")
-
-
-def test_what_may_mislead_gets_a_note(run_report):
-    write_run("runs/a")
-    assert run_report("runs")[1] == ""
-    write_run("runs/b", as_csv(ROWS + ROWS[:2]))
-    write_run("runs/c", as_csv([]))
-    Path("runs/a/checkpoint.pt").write_text("cut short")
-    notes = run_report("runs")[1]
-    for phrase in ("2 rows that repeat", "c has finished no episode", "runs with one seed", "damaged"):
-        assert phrase in notes
-
-
-def test_a_finished_run_shows_its_real_length_and_not_its_last_episodes(run_report):
-    sizes = {"num_envs": 20, "num_steps": 1000, "total_timesteps": 20_000, "update_epochs": 1}
-    train(ppo, "Probe", {"max_episode_steps": 950}, **sizes)
-    assert episodes()[-1][0] == 19_000 and run_report("run")[0][0][2] == "20,000"
-
-
-def test_a_checkpoint_gives_its_step_and_runs_none_of_its_code(run_report):
-    class MakesFolder:
-        def __reduce__(self):
-            return os.mkdir, ("made",)
-
-    saved = {"script": "ppo", "args": {}, "global_step": 64, "agent": MakesFolder()}
-    torch.save(saved, write_run() / "checkpoint.pt")
-    assert run_report("run")[0][0][2] == "64" and not Path("made").exists()
-
-
-def test_small_returns_keep_their_digits(run_report):
-    write_run(text=as_csv([(10, 0.000123, 10)]))
-    assert run_report("run")[0][0][3] == "0.000123"
-
-
-def test_only_an_evaluation_of_the_final_policy_on_its_own_env_is_a_test_return(run_report):
-    train(ppo, run_dir="runs/a", eval_episodes=3)
-    result = json.loads(Path("runs/a/eval.json").read_text())
-    assert run_report("runs", "--test-return")[0][0][3] == tables.number(result["mean_return"])
-
-    edit_json("runs/a/eval.json", settings=result["settings"] | {"env_kwargs": {"max_episode_steps": 5}})
-    with pytest.raises(SystemExit, match="eval.json was measured with env_kwargs"):
-        run_report("runs", "--test-return")
-
-    edit_json("runs/a/eval.json", **result)
-    ppo.train(ppo.Args(resume="runs/a", total_timesteps=256, eval_episodes=0))
-    assert run_report("runs", "--save", "saved.jsonl")[0][0][2] == "256"
-    for source in ("runs", "saved.jsonl"):
-        with pytest.raises(SystemExit, match="eval.json is stale: it is of step 128, and the run is at 256"):
-            run_report(source, "--test-return")
-    Path("runs/a/checkpoint.pt").unlink()
-    with pytest.raises(SystemExit, match="eval.json is stale"):
-        run_report("runs", "--test-return")
-
-    Path("runs/a/eval.json").unlink()
-    with pytest.raises(SystemExit, match="a run of ppo on CartPole-v1 has none"):
-        run_report("runs", "--test-return")
-
-
-def test_evaluation_curves_are_reported_and_the_best_policy_is_no_run(run_report):
-    train(ppo, run_dir="runs/a", eval_episodes=2, eval_every=64)
-    points = np.loadtxt("runs/a/evaluations.csv", delimiter=",", skiprows=1)[:, :2]
-    (row,), _ = run_report("runs", "--evaluations", "--save", "saved.jsonl", "--plot", "curves.png")
-    assert Path("runs/a/best/config.json").exists() and row[5] == tables.number(points[-1, 1])
-    assert json.loads(Path("saved.jsonl").read_text())["evaluations"] == points.tolist()
-    assert run_report("saved.jsonl", "--evaluations")[0] == [row]
-    train(ppo, run_dir="runs/b", seed=2)
-    with pytest.raises(SystemExit, match="needs those of --eval-every"):
-        run_report("runs", "--evaluations")
-
-
-@each(*MLP)
-def test_a_format_1_run_groups_with_a_new_one_that_has_the_defaults(script):
-    old = shutil.copytree(TESTS / "format1" / script.__name__, "runs/old")
-    config = json.loads(Path(old, "config.json").read_text())
-    settings = {
-        field.name: config[field.name] for field in dataclasses.fields(script.Args) if field.name in config
-    }
-    script.train(script.Args(**settings | {"seed": 2, "run_dir": "runs/new", "eval_episodes": 0}))
-    groups = summaries.group(summaries.load(Path("runs"), 100))
-    assert {label: len(runs) for (_, label), runs in groups.items()} == {script.__name__: 2}
-
-
-def test_labels_name_only_what_differs(run_report):
+def test_labels_name_only_what_differs():
     write_run("runs/a", gamma=1, env_kwargs={"a": 1, "b": 2})
     write_run("runs/b", gamma=1.0, env_kwargs={"b": 2, "a": 1}, seed=2, activation="tanh", quiet=True)
     write_run("runs/c", gamma=0.9, env_kwargs={"a": 1, "b": 2}, activation="relu")
-    rows = {row[1]: row[5] for row in run_report("runs")[0]}
-    assert rows == {"x gamma=0.9 activation=relu": "430", "x gamma=1.0 activation=tanh": "430; 430"}
+    expected = {"x gamma=0.9 activation=relu": "430", "x gamma=1.0 activation=tanh": "430; 430"}
+    assert seeds_by_label("runs") == expected
 
 
-def test_names_are_shown_as_typed(run_report, monkeypatch):
-    names = ["_a", "<b>x", "*x*", "a|b", "`x`", "__x__", "[a](b)", "a\\*b", "ppo_atari"]
-    for i, name in enumerate(names):
-        write_run(f"runs/{i}", exp_name=name)
-    saves = spy(monkeypatch, Figure, "savefig")
-    run_report("runs", "--plot", "curves.png")
-    legend = saves[0][0][0].axes[0].get_legend()
-    assert [text.get_text() for text in legend.get_texts()] == [f"{name} (1 seed)" for name in sorted(names)]
-
-    table = tables.table(summaries.load(Path("runs"), 100))
-    assert "| \\<b>x |" in table and "| ppo_atari |" in table  # this renderer predates the escape of <
-    page = markdown.markdown(table, extensions=["tables"])
-    assert [name for name in names if f"<td>{name}</td>" not in page] == ["<b>x"]
+def test_a_name_that_reads_like_another_rows_label_is_not_pooled_with_it():
+    write_run("runs/a", scoring(1), gamma=1)
+    write_run("runs/b", scoring(2), gamma=0)
+    write_run("runs/c", scoring(3), exp_name="x gamma=1", seed=2)
+    assert list(seeds_by_label("runs").values()) == ["1", "2", "3"]
 
 
-def test_a_report_can_be_limited_to_some_envs(run_report):
+def test_a_report_can_be_limited_to_some_envs():
     scores = ROOT / "benchmarks/results/scores.jsonl"
-    assert {row[0] for row in run_report(scores, "--envs", "Hopper-v5")[0] if "-v" in row[0]} == {"Hopper-v5"}
+    assert {row[0] for row in report(scores, "--envs", "Hopper-v5")[0]} == {"Hopper-v5"}
     with pytest.raises(SystemExit, match="no run is on Hoper-v5, only on .*Hopper"):
-        run_report(scores, "--envs", "Hopper-v5", "Hoper-v5")
-
-
-def test_a_report_counts_a_run_once_shows_unequal_lengths_and_spares_its_input(run_report):
-    settings = {"env_id": "Env", "exp_name": "x"}
-    runs = [{"seed": seed, "settings": settings, "curve": [[1000 * seed, seed]]} for seed in (1, 3)]
-    Path("saved.jsonl").write_text("".join(json.dumps(run) + "\n\n" for run in runs))
-    assert run_report("saved.jsonl", "saved.jsonl")[0] == [
-        ["Env", "x", "1,000 to 3,000", "2", "1 to 3", "1; 3"]
-    ]
-    with pytest.raises(SystemExit, match="would overwrite"):
-        run_report("saved.jsonl", "--save", "saved.jsonl")
-    Path("other.jsonl").write_text(json.dumps(runs[0]) + "\n" + json.dumps(runs[1] | {"curve": []}))
-    with pytest.raises(SystemExit, match="cannot read other.jsonl: line 2"):
-        run_report("other.jsonl")
+        report(scores, "--envs", "Hopper-v5", "Hoper-v5")
 
 
 def test_grouping_looks_at_each_run_a_fixed_number_of_times(monkeypatch):
-    looks = spy(monkeypatch, summaries, "frozen")
-    counts = []
+    looks, counts = spy(monkeypatch, groups, "frozen"), []
     for size in (10, 100):
         looks.clear()
-        summaries.group(
-            [{"seed": 1, "settings": {"env_id": "E", "exp_name": "x", "a": i}} for i in range(size)]
-        )
+        groups.group([{"seed": 1, "settings": {"env_id": "E", "exp_name": "x", "a": i}} for i in range(size)])
         counts.append(len(looks))
     assert 0 < counts[1] == 10 * counts[0]
-
-
-def test_the_interval_matches_the_normal_one_on_a_large_sample():
-    values = np.random.default_rng(0).normal(size=(400, 5))
-    expected = values.mean(0) + np.array([[-1.96], [1.96]]) * values.std(0) / 20
-    assert summaries.interval(values) == pytest.approx(expected, abs=0.01)
 
 
 def test_the_table_needs_no_extra_and_a_plot_names_its_own():
     without = "import sys; sys.modules.update(dict.fromkeys(['matplotlib', 'optuna', 'onnx', 'pandas']))"
     assert "| 512 |" in Command(*REPORT, TESTS / "format1", setup=without).succeeds().stdout
     Command(*REPORT, TESTS / "format1", "--plot", "a.png", setup=without).is_refused("pip install matplotlib")
+
+
+# ---- Unfinished runs
+
+
+@pytest.mark.parametrize("short", [5_000, 400_000])
+def test_an_unfinished_run_is_named_and_is_not_averaged_with_finished_ones(short):
+    for seed, score, steps in [(1, 5, short), (2, 500, 500_000), (3, 500, 500_000)]:
+        write_run(f"runs/{seed}", scoring(score, steps), seed=seed, total_timesteps=500_000)
+    rows, notes = report("runs", "--save", "saved.jsonl")
+    assert rows == report("saved.jsonl")[0]
+    assert rows == [
+        ["E", "x", "500,000", "500", "500 to 500", "500; 500"],
+        ["E", "x (unfinished: seed 1)", f"{short:,}", "5", "", "5"],
+    ]
+    assert f"{Path('runs/1')} is unfinished, at {short:,} of 500,000 steps" in notes
+    ends = [line.get_xydata()[-1].tolist() for line in plotted("runs")[0].axes[0].lines]
+    assert ends == [[500_000, 500], [short, 5]]
+
+
+def test_unfinished_runs_are_averaged_only_at_equal_lengths():
+    for seed, steps in enumerate([100, 100, 200], 1):
+        write_run(f"runs/{seed}", scoring(seed, steps), seed=seed, total_timesteps=1000)
+    assert seeds_by_label("runs") == {"x (unfinished: seed 1, 2)": "1; 2", "x (unfinished: seed 3)": "3"}
+
+
+def test_a_stopped_run_is_unfinished_until_it_is_resumed_and_its_saved_curve_then_gives_way():
+    settings = {"total_timesteps": 300, "eval_episodes": 1}  # which is not a whole number of batches
+    train(ppo, run_dir="runs/a", **settings)
+    args = ppo.Args(config="runs/a/config.json", run_dir="runs/b", seed=2, eval_episodes=0)
+    ppo.train(args, callback=lambda step, *_: step >= 128)
+    rows, _ = report("runs", "--save", "saved.jsonl")
+    assert [row[1:3] for row in rows] == [["ppo", "256"], ["ppo (unfinished: seed 2)", "128"]]
+    (row,), notes = report("runs", "--test-return")
+    assert row[1] == "ppo" and "b has no such evaluation yet" in notes
+
+    ppo.train(ppo.Args(resume="runs/b"))
+    (row,), notes = report("saved.jsonl", "runs")
+    assert row[1:3] == ["ppo", "256"] and row[5].count(";") == 1 and not notes
+
+
+def test_a_run_that_reached_its_goal_is_finished_and_does_not_shorten_the_plot():
+    for seed, steps in [(1, 100), (2, 1000)]:
+        run = write_run(
+            f"runs/{seed}", scoring(seed, steps), seed=seed, total_timesteps=1000, stop_at_return=9
+        )
+        (run / "evaluations.csv").write_text(f"global_step,mean_return\n{steps},{10 / seed}\n")
+    assert [row[1:4] for row in report("runs")[0]] == [["x", "100 to 1,000", "1.5"]]
+    assert plotted("runs")[0].axes[0].lines[0].get_xydata()[-1].tolist() == [1000, 1.5]
+
+
+def test_dppos_workers_count_in_its_batch_and_tell_runs_apart():
+    for seed, workers in [(1, 1), (2, 3)]:
+        steps = range(10 * workers, 111, 10 * workers)
+        sizes = {"num_envs": 1, "num_steps": 10, "total_timesteps": 110, "penalty_target": 0.01}
+        run = write_run(f"runs/{seed}", as_csv([(step, seed, 10) for step in steps]), seed=seed, **sizes)
+        torch.save({"script": "dppo", "args": sizes, "global_step": steps[-1]}, run / "checkpoint.pt")
+        write_charts(run, {"charts/SPS": dict.fromkeys(steps, 1)})
+    assert seeds_by_label("runs") == {"x workers=1": "1", "x workers=3": "2"}
+
+
+# ---- Saved curves
+
+
+def three_runs():
+    for seed in (1, 2, 3):
+        write_run(f"runs/{seed}", as_csv([(10, 0, 10), (20, 2 * seed, 10)]), seed=seed)
+
+
+@pytest.mark.parametrize("saved_with", [[], ["--last", 1]], ids=str)
+@pytest.mark.parametrize("paths", ["saved.jsonl runs", "runs saved.jsonl saved.jsonl", "runs/2 runs copy"])
+def test_each_run_counts_once_and_last_is_obeyed(paths, saved_with):
+    three_runs()
+    shutil.copytree("runs", "copy")
+    report("runs", "--save", "saved.jsonl", *saved_with)
+    assert seeds_by_label(*paths.split(), "--last", 1) == {"x": "2; 4; 6"}
+    assert seeds_by_label(*paths.split(), "--last", 2) == {"x": "1; 2; 3"}
+
+
+def test_saved_curves_keep_their_last_and_refuse_another():
+    three_runs()
+    report("runs/1", "--save", "1.jsonl", "--last", 1)
+    report("runs/2", "--save", "2.jsonl")
+    assert (
+        seeds_by_label("runs/3", "1.jsonl")
+        == seeds_by_label("runs/3", "1.jsonl", "--last", 1)
+        == {"x": "2; 6"}
+    )
+    for words in (["2.jsonl", "--last", 1], ["1.jsonl", "2.jsonl"]):
+        with pytest.raises(
+            SystemExit, match="line 1 of 2.jsonl was saved with --last 100, so --last 1 needs"
+        ):
+            report(*words)
+    with pytest.raises(SystemExit, match="no record of its --last"):
+        report(ROOT / "benchmarks/results/dppo.jsonl", "--last", 1)
+    with pytest.raises(SystemExit, match="--last counts training episodes"):
+        report("runs", "--evaluations", "--last", 1)
+
+
+def test_curves_saved_with_no_record_of_their_last_still_count_once():
+    three_runs()
+    report("runs", "--save", "saved.jsonl", "--last", 1)
+    Path("saved.jsonl").write_text(Path("saved.jsonl").read_text().replace(',"last":1', ""))
+    assert seeds_by_label("saved.jsonl") == {"x": "2; 4; 6"}
+    assert seeds_by_label("saved.jsonl", "runs") == {"x": "1; 2; 3"}
+
+
+DAMAGE = [{"curve": []}, {"curve": [[1, "2"]]}, {"curve": [[1, float("nan")]]}, {"steps": "9"}, {"code": [1]}]
+DAMAGE += [{"tests": [{}]}, {"test_return": None}, {"metrics": []}, {"evaluations": [1]}, {"settings": []}]
+
+
+@pytest.mark.parametrize("damage", DAMAGE, ids=str)
+def test_a_damaged_line_of_saved_curves_is_refused_by_its_number(damage):
+    report(write_run(), "--save", "saved.jsonl")
+    line = Path("saved.jsonl").read_text()
+    Path("saved.jsonl").write_text(line + "\n" + json.dumps(json.loads(line) | damage))
+    with pytest.raises(SystemExit, match="cannot read saved.jsonl: line 3 is not a run"):
+        report("saved.jsonl")
+
+
+# ---- Outputs
+
+OWN = ["episodes.csv", "config.json", "checkpoint.pt", "eval.json", "eval-other.json", "earlier-evals.jsonl"]
+OWN += [
+    "evaluations.csv",
+    "events.out.tfevents.1.a",
+    "source/ppo.py",
+    "videos/a.png",
+    "best",
+    "best/eval.json",
+]
+ROUNDABOUT = ["other/EPISODES.CSV", "run/../other/episodes.csv", "link/episodes.csv", "link.png"]
+
+
+@pytest.mark.parametrize("flag", ["--save", "--plot"])
+def test_an_output_is_never_one_of_any_runs_own_files(flag):
+    write_run()
+    shutil.copytree(TESTS / "format2/ppo", "other")
+    Path("link").symlink_to("other")
+    Path("link.png").symlink_to("other/episodes.csv")
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    for target in ["run/episodes.csv", *(f"other/{name}" for name in OWN), *ROUNDABOUT]:
+        with pytest.raises(SystemExit, match=f"{flag} .* would overwrite part of the run"):
+            report("run", flag, target)
+    assert before == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    report("run", flag, "other/best/mine.png")
+    assert Path("other/best/mine.png").stat().st_size
+
+
+def test_an_output_is_not_an_input_nor_the_other_output_nor_of_an_unknown_kind():
+    report(write_run(), "--save", "saved.png")
+    for words, cause in [
+        ("saved.png --save saved.png", "which the report reads"),
+        ("saved.png --plot saved.png", "which the report reads"),
+        ("run --save a.png --plot ./a.png", "which --save writes"),
+        ("run --plot a.txt", "a name that ends in .*png"),
+    ]:
+        with pytest.raises(SystemExit, match=cause):
+            report(*words.split())
+    assert seeds_by_label("saved.png") == {"x": "430"}
