@@ -9,9 +9,6 @@ onefile-rl sweep --scripts ppo --envs Acrobot-v1 --grid gamma=0.9,0.99 norm-obs=
 Every run gets the words after `--` as they are.
 """
 
-import hashlib
-import json
-import re
 import shlex
 import sys
 from dataclasses import dataclass, field, replace
@@ -20,10 +17,11 @@ from pathlib import Path
 
 import tyro
 
-from onefile_rl import scripts
 from onefile_rl.console import CommandError, plain_errors
-from onefile_rl.sweep.flags import choices, config_in, field_name, flag_words, named_in, split_command
-from onefile_rl.sweep.jobs import Job, run_all, usable_cores
+from onefile_rl.folders.runs import check_output
+from onefile_rl.sweep.flags import OWN_SETTINGS, choices, field_name, flag_words, named_in, split_command
+from onefile_rl.sweep.jobs import Job, Script, make_job
+from onefile_rl.sweep.pool import run_all, usable_cores
 
 
 @dataclass
@@ -47,37 +45,30 @@ def variations(args: Args) -> list[str]:
         # The later flag would win, and runs that seem to differ would be the same.
         if twice := [n for n in [*names, *own] if names.count(n) + (n in own) + (n in common) > 1]:
             raise CommandError(f"{twice[0]} is set twice among --flags, --grid and the words after --")
-    if taken := {*names, *named_in(args.script_words)} & {"seed", "env_id", "run_dir", "resume", "eval"}:
-        raise CommandError(f"a sweep sets {min(taken)} itself: use --seeds, --envs or --output")
+        if taken := {*names, *own, *common} & OWN_SETTINGS:
+            raise CommandError(f"a sweep sets {min(taken)} itself: use --seeds, --envs or --output")
     points = list(product(*([f"{name}={value}" for value in values] for name, values in axes)))
     return [f"{flags} {shlex.join(p)}".strip() if p else flags for flags in args.flags for p in points]
 
 
 def plan(args: Args) -> list[Job]:
-    jobs = {}
-    files = [scripts.find(script) if script.suffix != ".py" else script for script in args.scripts]
-    for script, env, flags, seed in product(files, args.envs, variations(args), args.seeds):
-        words = ["--env-id", env, "--seed", str(seed), "--num-threads", "1"]
-        words += [*flag_words(flags), *args.script_words]
-        # A rerun finds its runs by these names, so the recipe must not change.
-        readable = re.sub(r"[^\w.=-]", "-", f"{script.stem}__{env}__{flags}", flags=re.ASCII)[:100]
-        identity = shlex.join(words)  # names lose characters
-        if config := config_in(words, script.stem):  # an edited file is another experiment
-            identity += json.dumps(config, sort_keys=True, default=str)
-        folder = args.output / f"{readable}__{seed}__{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
-        jobs[folder] = Job(script, words, folder)
-    return list(jobs.values())
+    jobs = [
+        make_job(script, env, seed, flags, list(args.script_words), args.output)
+        for script, env, flags, seed in product(
+            map(Script.read, args.scripts), args.envs, variations(args), args.seeds
+        )
+    ]
+    return list({job.folder: job for job in jobs}.values())
 
 
 def main(words: list[str] | None = None, prog: str | None = None) -> None:
     words, script_words = split_command(words)
     args = replace(tyro.cli(Args, args=words, prog=prog, description=__doc__), script_words=script_words)
     with plain_errors("stopped; the same command continues the sweep"):
-        names = {scripts.find(script).stem for script in args.scripts}
-        if args.jobs < 1 or len(names) < len(args.scripts):
-            raise CommandError("--jobs must be positive, and --scripts must have different names")
+        if args.jobs < 1:
+            raise CommandError("--jobs must be positive")
+        check_output(args.output, "--output")
         if not (jobs := plan(args)):
             raise CommandError("--scripts, --envs, --seeds and --flags each need at least one value")
-        args.output.mkdir(parents=True, exist_ok=True)
         if run_all(jobs, args.jobs):
             sys.exit(1)

@@ -12,6 +12,7 @@ from typing import Any
 
 from onefile_rl.console import CommandError
 
+OWN_SETTINGS = {"seed", "env_id", "run_dir", "resume", "eval"}  # the commands set these themselves
 # These take one value, which may hold spaces.
 TEXT = {"exp-name", "config", "init-from", "wandb-project-name", "wandb-entity", "wandb-group"}
 
@@ -49,8 +50,12 @@ def setting_words(setting: str) -> list[str]:
 
 
 def flag_words(flags: str) -> list[str]:
+    settings = shlex.shlex(flags, posix=True)
+    settings.whitespace_split, settings.commenters = True, ""
+    if sys.platform == "win32":  # where a backslash is part of a path
+        settings.escape = ""
     try:
-        return [word for setting in shlex.split(flags) for word in setting_words(setting)]
+        return [word for setting in settings for word in setting_words(setting)]
     except ValueError as error:
         raise CommandError(f"cannot read the flags {flags!r}: {error}") from error
 
@@ -100,3 +105,11 @@ def config_in(words: Sequence[str], script: str = "") -> dict[str, Any]:
         return dict(json.loads(text) if path.lower().endswith(".json") else tomllib.loads(text))
     except (OSError, ValueError) as error:
         raise CommandError(f"cannot read --config {path}: {error}") from error
+
+
+def check_config(words: Sequence[str], script: str, begun_with: dict[str, Any]) -> None:
+    """Later runs would read the new settings, and be counted with those of the old."""
+    if config_in(words, script) != begun_with:
+        raise CommandError(
+            f"--config {take('config', words)[0]} was edited while in use; restore it to go on"
+        )

@@ -1,45 +1,71 @@
-"""Running many scripts, a few at a time, each from where it last stopped."""
+"""One run of a sweep or a study: its code, its words, its folder, and what is left to do there."""
 
+import hashlib
+import json
 import os
 import re
-import subprocess
-import sys
-import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import closing
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple, Self
 
-from onefile_rl.console import CommandError, Progress, cause_in
-from onefile_rl.folders import runs
+from onefile_rl import scripts
+from onefile_rl.console import CommandError, notify
+from onefile_rl.folders import code, runs
 from onefile_rl.sweep import flags
 
 
-def usable_cores() -> int:
-    """Under taskset, a scheduler or a container's CPU set, fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+class Script(NamedTuple):
+    """A script as it was when the command began."""
 
+    path: Path
+    source: bytes
+    digest: str
 
-def as_word(path: Path) -> str:
-    """A path that cannot be taken for a flag."""
-    return os.path.join(".", path) if str(path).startswith("-") else str(path)
+    @classmethod
+    def read(cls, name: Path) -> Self:
+        path = scripts.find(name)
+        return cls(path, path.read_bytes(), code.file_digest(path))
+
+    @property
+    def kind(self) -> str:
+        """Which of our scripts it is a copy of."""
+        declared = re.search(rb"^SCRIPT\b.*?= *[\"'](\w+)", self.source, re.MULTILINE)
+        return declared[1].decode() if declared else self.path.stem
+
+    @contextmanager
+    def unedited(self) -> Iterator[Path]:
+        """The file itself, or a copy of its earlier text if it has been edited since."""
+        if self.path.is_file() and self.path.read_bytes() == self.source:
+            yield self.path.absolute()
+        else:
+            with TemporaryDirectory() as folder:
+                Path(folder, self.path.name).write_bytes(self.source)
+                yield Path(folder, self.path.name)
 
 
 class Job(NamedTuple):
-    script: Path
+    script: Script
     words: list[str]
+    config: dict[str, Any]  # what its --config held when the command began
     folder: Path
 
     @property
     def log(self) -> Path:
-        return self.folder.with_name(self.folder.name + ".log")
+        return self.folder.with_name(f"{self.folder.name}.log")
+
+    @property
+    def lock(self) -> Path:
+        return self.folder.with_name(f".{self.folder.name}.lock")
 
     def next_step(self) -> str | None:
         """The flag that takes the run further: run-dir, resume or eval. None once it has finished."""
         if not (self.folder / "checkpoint.pt").exists():  # it may have been deleted to save room
             return None if (self.folder / "eval.json").exists() else "run-dir"
-        step = "resume"  # also for a damaged run, of which the script will say what is wrong
+        step = "resume"  # also for a damaged run, which then fails with the cause
         try:
             checkpoint = runs.read_checkpoint(self.folder)
             if not runs.is_trained(self.folder, checkpoint):
@@ -52,15 +78,22 @@ class Job(NamedTuple):
         return None
 
     def words_for(self, step: str) -> list[str]:
-        # A saved run gets its flags again, because it trusts a wrapper only from the command line.
-        words = self.words if step == "run-dir" else flags.take("init_from", self.words)[1]
-        return [*words, f"--{step}", as_word(self.folder)]
+        if step == "run-dir":
+            return [*self.words, "--run-dir", as_word(self.folder)]
+        self.check_wrappers()
+        # A saved run gets its flags again, because it trusts code only from the command line.
+        return [*flags.take("init_from", self.words)[1], f"--{step}", as_word(self.folder)]
 
-    def start(self) -> subprocess.Popen:
-        command = [sys.executable, as_word(self.script), *self.words_for(self.next_step() or "resume")]
-        with self.log.open("a") as log:
-            environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
-            return subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+    def check_wrappers(self) -> None:
+        """A script trusts the working directory, but a received sweep may be that very directory."""
+        named = [word.removeprefix("--wrappers=") for word in self.words] + wrappers_in(self.config)
+        if parent := flags.take("init_from", self.words)[0] or self.config.get("init_from"):
+            named += wrappers_in(read_json_if_any(Path(parent, "config.json")))
+        for wrapper in wrappers_in(runs.read_checkpoint(self.folder)["args"]):
+            as_default = f"[\"']{re.escape(wrapper.partition('(')[0])}[(\"']"
+            if wrapper not in named and not re.search(as_default.encode(), self.script.source):
+                cause = f"it names the wrapper {wrapper!r}, and this command does not"
+                raise CommandError(f"{self.folder} is not this command's run: {cause}; move it away")
 
     def output(self, start: int) -> str:
         """The end of the log, from no earlier than byte `start`."""
@@ -69,52 +102,52 @@ class Job(NamedTuple):
             return log.read().decode(errors="replace")
 
 
-def run_all(jobs: list[Job], width: int, keep: Callable[[Job], None] = lambda _: None) -> list[Job]:
-    """Calls `keep` on each job as soon as it is known to have finished. Returns the jobs that failed."""
-    waiting: deque[Job] = deque()
-    for job in jobs:
-        if job.next_step():
-            waiting.append(job)
-        else:
-            keep(job)
-    running: dict[subprocess.Popen, tuple[Job, int]] = {}  # with where this attempt's output begins
-    failed: list[Job] = []
-    with closing(Progress(sys.stdout)) as progress:
-        try:
-            while True:
-                for process in [process for process in running if process.poll() is not None]:
-                    job, start = running.pop(process)
-                    if status := process.returncode:
-                        failed.append(job)
-                        progress.clear()
-                        print(f"error: {job.log}: {why(status, job.output(start))}", file=sys.stderr)
-                    else:
-                        keep(job)
-                while waiting and len(running) < width:
-                    job = waiting.popleft()
-                    start = job.log.stat().st_size if job.log.exists() else 0
-                    running[job.start()] = job, start
-                done = len(jobs) - len(waiting) - len(running) - len(failed)
-                shares = " ".join(share(job.output(start)) for job, start in running.values())
-                progress.show(
-                    f"{done} of {len(jobs)} done, {len(failed)} failed, running: {shares or 'none'}"
-                )
-                if not running:
-                    return failed
-                time.sleep(0.2)
-        finally:
-            for process in running:
-                process.terminate()  # each saves before it leaves
-            for process in running:
-                process.wait()
+def make_job(script: Script, env: str, seed: int, own: str, common: list[str], output: Path) -> Job:
+    """`own` is in the form of --flags, and shows in the folder's name. `common` is the script's own words."""
+    words = ["--env-id", env, "--seed", str(seed), "--num-threads", "1", *flags.flag_words(own), *common]
+    config = flags.config_in(words, script.kind)
+    # A rerun finds its runs by these names, so the recipe must not change.
+    readable = re.sub(r"[^\w.=-]", "-", f"{script.path.stem}__{env}__{own}", flags=re.ASCII)[:100]
+    identity = json.dumps([script.digest, shlex.join(words), config], sort_keys=True, default=str)
+    marks = (hashlib.sha256(f"{identity}{attempt}".encode()).hexdigest()[:6] for attempt in count())
+    folders = (output / f"{readable}__{seed}__{mark}" for mark in marks)
+    # A run that someone has resumed with other code is no longer this one.
+    return Job(script, words, config, next(f for f in folders if digests_in(f) <= {script.digest}))
 
 
-def share(output: str) -> str:
-    return (re.findall(r"^ *(\d+%)", output, re.MULTILINE) or ["0%"])[-1]
+def digests_in(folder: Path) -> set[str]:
+    return {source.digest for source in code.recorded(folder)}
 
 
-def why(status: int, output: str) -> str:
-    """The cause of a process's failure, from its exit status and what it printed."""
-    if status < 0 or 128 < status < 160:  # a script that catches signal n leaves with 128 + n
-        return f"stopped by signal {abs(status) % 128}"
-    return cause_in(output)
+def note_other_code(jobs: list[Job]) -> None:
+    """Say why runs that look finished are made again."""
+    codes = {job.script.digest for job in jobs}
+    new = {job.folder.name[:-6] for job in jobs if not job.folder.exists()}
+    alike = [path for place in {job.folder.parent for job in jobs} for path in place.glob("*/")]
+    found = [digests_in(path) for path in alike if path.name[:-6] in new and runs.is_run(path)]
+    if others := [digests for digests in found if not (digests and digests <= codes)]:
+        kind = "other code" if all(others) else "other or unrecorded code"
+        notify(f"making new runs; the {len(others)} here of {kind} stay as they are")
+
+
+def wrappers_in(settings: dict[str, Any]) -> list[str]:
+    wrappers = settings.get("wrappers") or []
+    return list(map(str, wrappers if isinstance(wrappers, list | tuple) else [wrappers]))
+
+
+def read_json_if_any(path: Path) -> dict[str, Any]:
+    return runs.read_json(path, "seed") if path.exists() else {}
+
+
+def as_word(path: Path) -> str:
+    """A path that cannot be taken for a flag."""
+    return os.path.join(".", path) if str(path).startswith("-") else str(path)
+
+
+def refuse_links(*paths: Path) -> None:
+    """Through a link that came with a received folder, a command would write anywhere."""
+    for path in paths:
+        if path.is_symlink():
+            raise CommandError(
+                f"{path} is a link, and nothing is written through one: put the real one there"
+            )

@@ -7,29 +7,37 @@ onefile-rl tune --script trpo --env Hopper-v5 --space max-kl=0.003..0.03:log gam
 Every run gets the words after `--` as they are. Run it again to continue the study, or to join it.
 """
 
+import io
+import os
 import sys
-from collections import deque
-from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import tyro
+from filelock import FileLock
 
 from onefile_rl import scripts
-from onefile_rl.console import CommandError, Progress, need, plain_errors
+from onefile_rl.console import CommandError, need, plain_errors
+from onefile_rl.folders.runs import check_output
+from onefile_rl.report.scores import by_test_return
 from onefile_rl.report.summaries import INCIDENTAL, summarize
-from onefile_rl.report.tables import number, table
-from onefile_rl.sweep import command as sweep
-from onefile_rl.sweep.flags import config_in, field_name, named_in, split_command, take
-from onefile_rl.sweep.jobs import Job, as_word, usable_cores
-from onefile_rl.tune.workers import Pool
+from onefile_rl.report.tables import number, printable, table
+from onefile_rl.sweep.flags import (
+    OWN_SETTINGS,
+    check_config,
+    config_in,
+    field_name,
+    named_in,
+    split_command,
+    take,
+)
+from onefile_rl.sweep.jobs import Job, Script, make_job, refuse_links
+from onefile_rl.sweep.pool import run_all, usable_cores
 
 # These change no weight, but they do change a trial's score.
 SCORING = {"eval_episodes", "deterministic", "eval_every"}
-OWN_FLAGS = ("--seed", "--env-id", "--run-dir", "--resume", "--eval")
 
 
 @dataclass
@@ -42,15 +50,26 @@ class Args:
     seeds: tuple[int, ...] = (101, 102, 103)  # confirm the best settings on these; give none to skip that
     output: Path = Path("runs/tune")  # gets best.toml, the study and the runs
     storage: str | None = None  # a database's URL, or a journal file; None is study.log in the output
-    study: str = "onefile-rl"  # the study's name in the storage
+    study: str = "onefile-rl"  # the study's name in the storage; other code adds its own name to it
     jobs: int = field(default_factory=usable_cores)  # runs at a time
     script_words: tyro.conf.Suppress[tuple[str, ...]] = ()
 
 
-def make_job(args: Args, folder: str, seed: int, words: list[str]) -> Job:
-    """Named as a sweep names it, by its words and its config, so a rerun finds it."""
-    one_run = sweep.Args((args.script,), (args.env,), (seed,), output=args.output / folder)
-    return sweep.plan(replace(one_run, script_words=tuple(words)))[0]
+def check(args: Args, first_seed: int) -> None:
+    if min(args.trials, args.jobs, args.prune_after) < 1:
+        raise CommandError("--trials, --jobs and --prune-after must be positive")
+    if not all(0 <= seed < first_seed for seed in args.seeds):
+        raise CommandError(f"--seeds must be from 0 to {first_seed - 1}, as trials use the others")
+    if taken := named_in(args.script_words) & OWN_SETTINGS:
+        raise CommandError(f"tune sets {min(taken)} itself: use --seeds, --env or --output")
+    check_output(args.output, "--output")
+    refuse_links(
+        *(args.output / name for name in ("trials", "confirm", "study.log", "best.toml", "best.lock"))
+    )
+    best = args.output / "best.toml"
+    for flag, path in {"--config": take("config", args.script_words)[0], "--storage": args.storage}.items():
+        if path and os.path.realpath(path) == os.path.realpath(best):
+            raise CommandError(f"{flag} {path} is the file that this study writes: give another --output")
 
 
 def best_settings(args: Args, script: ModuleType, run: dict[str, Any], tuned: list[str]) -> dict[str, Any]:
@@ -63,81 +82,77 @@ def best_settings(args: Args, script: ModuleType, run: dict[str, Any], tuned: li
     return {name: run[name] for name in [*map(field_name, tuned), *others]}
 
 
-def confirm(args: Args, config: Path) -> bool:
+def confirm(args: Args, script: Script, tuned: list[str]) -> bool:
     """The best trial's own score is flattered by luck, so train again, beside the untuned settings."""
-    arms = {
-        "tuned": [*take("config", args.script_words)[1], "--config", as_word(config)],
-        "untuned": list(args.script_words),
-    }
+    common = take("exp_name", args.script_words)[1]
     jobs = [
-        make_job(args, "confirm", seed, [*words, "--exp-name", name])
-        for name, words in arms.items()
+        make_job(script, args.env, seed, "", [*common, *own, "--exp-name", name], args.output / "confirm")
+        for name, own in {"untuned": [], "tuned": tuned}.items()
         for seed in dict.fromkeys(args.seeds)
     ]
-    waiting, failed = deque(job for job in jobs if job.next_step()), []
-    with closing(Progress(sys.stdout)) as progress, closing(Pool()) as pool:
-        while waiting or pool.running:
-            while waiting and len(pool.running) < args.jobs:
-                pool.start(waiting.popleft())
-            done = len(jobs) - len(waiting) - len(pool.running)
-            progress.show(f"{done} of {len(jobs)} confirming runs done, running: {pool.shares()}")
-            for worker in pool.attend():
-                if worker.fault:
-                    failed.append(worker.job)
-                    progress.clear()
-                    print(f"error: {worker.fault}", file=sys.stderr)
-        progress.clear()
+    if not jobs:
+        return True
+    print("Training again, with and without these settings:", flush=True)
+    failed = run_all(jobs, args.jobs, preload=True)
     if summaries := [run for job in jobs if job not in failed and (run := summarize(job.folder, 100))]:
-        print(f"\nEvaluation after training, on seeds that no trial used:\n\n{table(summaries, True)}")
+        print(
+            f"\nEvaluation after training, on seeds that no trial used:\n\n{table(by_test_return(summaries))}"
+        )
     return not failed
 
 
 def tune(args: Args) -> bool:
-    need("tune", "tune", "optuna", "tomlkit", "filelock")
-    from filelock import FileLock
+    need("tune", "tune", "optuna", "tomlkit")
+    from optuna.pruners import MedianPruner
 
-    from onefile_rl.tune import study as studies
     from onefile_rl.tune.configs import write_config
-    from onefile_rl.tune.search_space import read_space
+    from onefile_rl.tune.owners import ownership
+    from onefile_rl.tune.search import EVALUATIONS, FIRST_SEED, best_trial, search
+    from onefile_rl.tune.search_space import read_space, words_of
+    from onefile_rl.tune.study import open_storage, open_study
 
-    if min(args.trials, args.jobs, args.prune_after) < 1:
-        raise CommandError("--trials, --jobs and --prune-after must be positive")
-    if not all(0 <= seed < studies.FIRST_SEED for seed in args.seeds):
-        raise CommandError(f"--seeds must be from 0 to {studies.FIRST_SEED - 1}, as trials use the others")
-    if taken := named_in(args.script_words) & named_in(OWN_FLAGS):
-        raise CommandError(f"tune sets {min(taken)} itself: use --seeds, --env or --output")
-    script = scripts.load(scripts.find(args.script))
-    fixed = scripts.read_settings(script, [*args.script_words, "--env-id", args.env])
+    check(args, FIRST_SEED)
+    script = Script.read(args.script)
+    module, on_env = scripts.load(script.path), [*args.script_words, "--env-id", args.env]
+    fixed = scripts.read_settings(module, on_env)
     if not fixed["eval_episodes"]:
         raise CommandError("--eval-episodes 0 leaves nothing to score a trial by")
-    eval_every = fixed["eval_every"] or fixed["total_timesteps"] / studies.EVALUATIONS
-    words = [*args.script_words, "--eval-every", str(eval_every)]
-    space = read_space(args.space, script, [*words, *OWN_FLAGS])
+    eval_every = fixed["eval_every"] or fixed["total_timesteps"] / EVALUATIONS
+    evaluating = ["--eval-every", str(eval_every)]
+    space = read_space(args.space, module, [*on_env, *evaluating])
+    config = config_in(args.script_words, script.kind)
 
-    study = studies.open_study(args.storage or str(args.output / "study.log"), args.study, args.prune_after)
+    def make_trial(seed: int, own: list[str]) -> Job:
+        check_config(args.script_words, script.kind, config)
+        words = [*args.script_words, *evaluating, *own]
+        return make_job(script, args.env, seed, "", words, args.output / "trials")
+
+    storage = open_storage(args.storage or str(args.output / "study.log"))
     task = {name: value for name, value in fixed.items() if name not in INCIDENTAL - SCORING}
-    studies.claim(study, {"script": script.SCRIPT, "space": space} | task)
-    make_trial = partial(make_job, args, "trials")
-    studies.search(
-        study, space, lambda seed, own: make_trial(seed, [*words, *own]), eval_every, args.trials, args.jobs
-    )
-
-    config = args.output / "best.toml"
+    study = open_study(storage, args.study, script, {"space": space} | task)
+    study.pruner = MedianPruner(n_startup_trials=args.prune_after, n_warmup_steps=3)
     args.output.mkdir(parents=True, exist_ok=True)
+    with ownership(storage, study, args.output) as owner:
+        search(study, owner, space, make_trial, eval_every, args.trials, args.jobs)
+
+    path = args.output / "best.toml"
     with FileLock(args.output / "best.lock"):  # commands that share the folder take turns from here
-        if not (best := studies.best_trial(study)):
+        if not (best := best_trial(study)):
             raise CommandError("no trial ran to its end: raise --trials")
-        title = f"Trial {best.number} of {script.SCRIPT}.py, whose evaluation gave {number(best.values[0])}"
-        # A trial that was resumed no longer says whose weights it began with.
-        run = best.user_attrs["settings"] | {"init_from": fixed["init_from"]}
-        write_config(config, best_settings(args, script, run, list(space)), title)
-        print(f"Wrote {config}:\n\n{config.read_text('utf-8')}", flush=True)
-        return confirm(args, config)
+        check_config(args.script_words, script.kind, config)
+        tuned = words_of(best.number, best.params, space)
+        run = scripts.read_settings(module, [*on_env, *tuned])
+        title = f"Trial {best.number} of {script.path.name}, whose evaluation gave {number(best.values[0])}"
+        write_config(path, best_settings(args, module, run, list(space)), printable(title))
+        print(f"Wrote {path}:\n\n{path.read_text('utf-8')}", flush=True)
+        return confirm(args, script, tuned)
 
 
 def main(words: list[str] | None = None, prog: str | None = None) -> None:
     words, script_words = split_command(words)
     args = replace(tyro.cli(Args, args=words, prog=prog, description=__doc__), script_words=script_words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a file or a pipe cannot take every letter
+        sys.stdout.reconfigure(errors="backslashreplace")
     with plain_errors("stopped; the same command continues the study"):
         if not tune(args):
             sys.exit(1)

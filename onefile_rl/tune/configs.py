@@ -1,5 +1,6 @@
 """Writing settings as a TOML file that a script's --config reads."""
 
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -25,4 +26,11 @@ def write_config(path: Path, settings: dict[str, Any], title: str) -> None:
             notify(f"{path}: {warning}")
         else:
             document[name] = "None" if value is None else value
-    write_atomically(path, tomlkit.dumps(document).encode())
+    content = tomlkit.dumps(document).encode()
+    if path.exists() and path.read_bytes() != content:  # it may be another study's, or edited by hand
+        earlier = next(
+            old for n in count(1) if not (old := path.with_stem(f"earlier-{path.stem}-{n}")).exists()
+        )
+        path.replace(earlier)
+        notify(f"the earlier {path.name} is now {earlier}")
+    write_atomically(path, content)

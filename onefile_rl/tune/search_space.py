@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -9,16 +10,16 @@ from optuna import Trial
 
 from onefile_rl import scripts
 from onefile_rl.console import CommandError
-from onefile_rl.sweep.flags import choices, field_name, named_in, setting_words
+from onefile_rl.sweep.flags import OWN_SETTINGS, choices, field_name, named_in, setting_words
 
 RANGE = re.compile(r"([-+.\deE]+?)\s*\.\.\s*([-+.\deE]+)(:log)?")
 # By flag, either {"choices"} or {"low", "high", "log"}. Plain data, so that a study can store it.
 Space = dict[str, dict[str, Any]]
 
 
-def read_space(axes: Sequence[str], script: ModuleType, fixed_words: Sequence[str]) -> Space:
-    """The given axes, or else the script's own without the settings that are fixed."""
-    fixed, known = named_in(fixed_words), vars(script.Args())
+def read_space(axes: Sequence[str], script: ModuleType, words: Sequence[str]) -> Space:
+    """The given axes, or else the script's own without the settings that every trial's `words` fix."""
+    fixed, known = named_in(words) | OWN_SETTINGS, vars(script.Args())
     if not axes:
         defaults = {axis: field_name(axis) for axis in scripts.KNOWN.get(script.SCRIPT, ())}
         axes = [axis for axis, name in defaults.items() if name in known and name not in fixed]
@@ -28,17 +29,17 @@ def read_space(axes: Sequence[str], script: ModuleType, fixed_words: Sequence[st
             raise CommandError(f"{name} is set twice among --space, the words after -- and tune itself")
         if field_name(name) not in known:
             raise CommandError(f"--space {name}: the script has no such setting")
-        space[name] = read_axis(name, values, script)
+        space[name] = read_axis(name, values, script, words)
     if not space:
         raise CommandError("there is nothing to search: name the settings to vary with --space")
     return space
 
 
-def read_axis(name: str, values: list[str], script: ModuleType) -> dict[str, Any]:
+def read_axis(name: str, values: list[str], script: ModuleType, words: Sequence[str]) -> dict[str, Any]:
     span = RANGE.fullmatch(",".join(values))
     # The script's own parser checks each value, and knows whether a number must be whole.
     parsed = [
-        scripts.read_settings(script, setting_words(f"{name}={value}"))[field_name(name)]
+        scripts.read_settings(script, [*words, *setting_words(f"{name}={value}")])[field_name(name)]
         for value in (span.group(1, 2) if span else values)
     ]
     if not span:
@@ -51,9 +52,21 @@ def read_axis(name: str, values: list[str], script: ModuleType) -> dict[str, Any
 
 def suggest(trial: Trial, space: Space) -> list[str]:
     """The trial's settings, as words for the script."""
-    words = []
+    values = {}
     for name, axis in space.items():
         in_range = trial.suggest_int if isinstance(axis.get("low"), int) else trial.suggest_float
-        value = trial.suggest_categorical(name, **axis) if "choices" in axis else in_range(name, **axis)
-        words += setting_words(f"{name}={value}")
-    return words
+        with suppress(ValueError, TypeError):  # a queued trial's value is of another space, as is said below
+            choose: Any = trial.suggest_categorical if "choices" in axis else in_range
+            values[name] = choose(name, **axis)
+    return words_of(trial.number, values, space)
+
+
+def words_of(number: int, values: dict[str, Any], space: Space) -> list[str]:
+    """A study may be a stranger's, so a trial can choose only among what this command has named."""
+    for name, axis in space.items():
+        value = values.get(name)
+        in_range = "low" in axis and isinstance(value, int | float) and axis["low"] <= value <= axis["high"]
+        if not (in_range or value in axis.get("choices", ())):
+            cause = f"the study's trial {number} has a {name} that is outside this command's space"
+            raise CommandError(f"{cause}; start another with a new --output or --study")
+    return [word for name in space for word in setting_words(f"{name}={values[name]}")]
