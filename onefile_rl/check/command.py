@@ -1,0 +1,67 @@
+"""Test a training script on tiny envs whose right behaviour is known, or test an env.
+
+onefile-rl check my_ppo.py
+
+onefile-rl check my_ppo.py -- --activation relu
+
+onefile-rl check --env-id my_envs:Maze-v0
+
+Words after -- go to the script. The exit status is 0 for sound, 1 for a fault, and 2 if it could not check.
+"""
+
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from onefile_rl import scripts
+from onefile_rl.check.examine import examine
+from onefile_rl.check.script import Crash, Script
+from onefile_rl.check.verdict import UNCHECKED, announce
+from onefile_rl.console import CommandError, Progress, plain_errors
+
+
+@dataclass
+class Args:
+    file: tyro.conf.Positional[Path | None] = None  # a script with CleanRL's flags, or one of ours by name
+    env_id: str | None = None  # check this env instead
+    seed: int = 1  # of the probes
+
+
+def check_script(path: Path, words: list[str], seed: int) -> int:
+    progress, results = Progress(sys.stderr), []
+    try:
+        for result in examine(Script(path, words), seed):
+            results.append(result)
+            if progress.live:
+                progress.show(f"checked {result.about}")
+    except Crash as crash:
+        raise CommandError(f"could not check {path.name}: {crash}") from crash
+    finally:
+        progress.clear()
+    status = announce(results)
+    for cause in dict.fromkeys(result.sentence for result in results if result.status == "crashed"):
+        print(f"error: {path.name} crashed on a probe: {cause}", file=sys.stderr)
+    return status
+
+
+def check(args: Args, words: list[str]) -> int:
+    if args.file:
+        return check_script(scripts.find(args.file), words, args.seed)
+    raise CommandError("give either a script or --env-id")
+
+
+def main(words: list[str], prog: str) -> None:
+    cut = words.index("--") if "--" in words else len(words)
+    args = tyro.cli(Args, args=words[:cut], prog=prog, description=__doc__)
+    status = UNCHECKED  # Python's own status for an error is 1, which here means a fault
+    try:
+        with plain_errors():
+            status = check(args, words[cut + 1 :])
+    except SystemExit as stop:
+        print(stop.code, file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    sys.exit(status)

@@ -1,0 +1,165 @@
+"""Probes of an update: how far it goes, and what else pulls on it besides the reward. All are bandits."""
+
+from functools import partial
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from onefile_rl.check.choices import cube, pay_second
+from onefile_rl.check.probe_env import Log
+from onefile_rl.check.tasks import Bandit
+from onefile_rl.check.trial import Finding, Trial
+
+# For each update of the clip's probe: how often the second action wins, and the furthest that it may move
+# the policy, in standard deviations. A faint lead shows a ratio that overshoots and is not brought back. A
+# clear one shows a clip with only one side.
+LEADS = ((0.6, 0.7), (0.2, 1.5))
+MAX_KL = 0.15
+BAND = 0.8  # a continuous action nearer to zero than this is a hit
+SKEWING_UPDATES = 3
+
+
+def second_shares(log: Log) -> np.ndarray:
+    return (log.actions.sum(-1) > 0).mean((1, 2))
+
+
+def deviations(share: float) -> float:
+    """How far above zero a unit Gaussian lies, if this share of it does."""
+    return NormalDist().inv_cdf(min(max(share, 0.001), 0.999))
+
+
+def pay_mostly(task: Bandit, action: list[float]) -> float:
+    rate, second = LEADS[min(task.updates, len(LEADS) - 1)][0], sum(action) > 0
+    return 1 if task.wins(second, rate if second else 1 - rate) else -1
+
+
+def judge_clip(log: Log) -> list[Finding]:
+    shares, findings = second_shares(log), []
+    for before, after, (_, limit) in zip(shares, shares[1:], LEADS, strict=False):
+        expected = "With ε = 0.2, one update should move an action's probability by about a fifth"
+        holds = abs(deviations(after) - deviations(before)) < limit
+        findings.append(Finding("clip", holds, f"{expected}, but it went from {before:.0%} to {after:.0%}"))
+    return findings
+
+
+def clip(trial: Trial) -> list[Finding]:
+    """Many epochs on one batch, in which both actions win some and lose some.
+
+    Past the clip only the samples that object still count, so a sound update comes back to the boundary
+    whatever its momentum. A KL penalty stops about as near.
+    """
+    task = partial(Bandit, pay_mostly, episode_steps=None, **cube(4))
+    settings = {"clip_coef": 0.2, "num_steps": 64, "num_minibatches": 1, "update_epochs": 40}
+    return trial.run(task, judge_clip, len(LEADS), len(LEADS), max_grad_norm=1e6, **settings)
+
+
+def pay_sum(task: Bandit, action: list[float]) -> float:
+    return 1 if sum(action) > 0 else -1
+
+
+def judge_trust_region(log: Log) -> list[Finding]:
+    before, after = second_shares(log)[:2].clip(0.001, 0.999)
+    if log.actions.shape[-1] > 1:
+        kl = (deviations(after) - deviations(before)) ** 2 / 2
+    else:
+        kl = before * np.log(before / after) + (1 - before) * np.log((1 - before) / (1 - after))
+    sentence = f"With --max-kl {MAX_KL}, one update should keep to that KL, but reached about {kl:.2f}"
+    return [Finding("trust region", kl < 1.3 * MAX_KL, sentence)]
+
+
+def trust_region(trial: Trial) -> list[Finding]:
+    task = partial(Bandit, pay_sum, episode_steps=None, **cube(4))
+    return trial.run(task, judge_trust_region, 1, 1, max_kl=MAX_KL, num_steps=256)
+
+
+def pay_a_constant(continuous: bool, task: Bandit, action: list[float]) -> float:
+    """Hits pay a little more in the first dimension, or state, and a little less in the second."""
+    if continuous:
+        return 4 + 2 * ((abs(action[0]) < BAND) - (abs(action[1]) < BAND))
+    hit = 1 if action[0] == task.state else -1
+    if task.updates < SKEWING_UPDATES:  # near a uniform policy, almost any mistake is invisible
+        return 2 * hit
+    return 4 + 0.6 * hit * (1 if task.state == 0 else -1)
+
+
+def judge_log_probs(log: Log) -> list[Finding]:
+    if log.actions.shape[-1] > 1:
+        shares = (np.abs(log.actions[[0, -1]]) < BAND).mean((1, 2)).T
+    else:  # from one update after the change of pay, when Adam's momentum has passed
+        actions, states = (array[[SKEWING_UPDATES + 1, -1]] for array in (log.actions[..., 0], log.states))
+        in_state = [states == state for state in (0, 1)]
+        shares = [(mask & (actions == states)).sum((1, 2)) / mask.sum((1, 2)) for mask in in_state]
+    (up_from, up_to), (down_from, down_to) = shares
+    given = "Adding a constant to every reward should change nothing, but actions that pay"
+    rose = f"{given} less went from {down_from:.0%} to {down_to:.0%}"
+    fell = f"{given} more went from {up_from:.0%} to {up_to:.0%}"
+    return [
+        Finding("log-probs", up_to > min(up_from - 0.05, 0.9), fell),
+        Finding("log-probs", down_to < min(down_from + 0.05, 0.97), rose),
+    ]
+
+
+def log_probs(trial: Trial) -> list[Finding]:
+    """Rewards are a large constant and a small difference, and every baseline is switched off.
+
+    The constant cancels only if actions were drawn from the very distribution whose log-probs are used.
+    """
+    task = partial(
+        Bandit, partial(pay_a_constant, trial.continuous), options=6, episode_steps=None, **cube(2)
+    )
+    settings: dict[str, Any] = {"norm_adv": False, "vf_coef": 0.0, "max_grad_norm": 1e6, "clip_coef": 0.3}
+    settings |= {"num_steps": 64, "num_minibatches": 1, "update_epochs": 16 if trial.continuous else 10}
+    if trial.script.takes("max-kl"):
+        settings |= {"learning_rate": 1e-9, "update_epochs": 1}  # these are the critic's
+    elif trial.continuous:
+        settings["learning_rate"] = 4e-3
+    updates = 4 if trial.continuous else SKEWING_UPDATES + 4
+    # At a standard deviation of 1, confusing it with the variance would make no difference.
+    return trial.run(task, judge_log_probs, updates, updates, init_log_std=0.4, **settings)
+
+
+def pay_narrow(task: Bandit, action: list[float]) -> float:
+    return sum(0.5 - min(a * a, 1) for a in action) / (0.4 * len(action) ** 0.5)  # a spread of about 1
+
+
+def narrowing(log: Log) -> float:
+    """The last rollout's spread over the first's, by the middle 40% of actions, which no bound cuts."""
+    actions = log.actions[[0, -1]]
+    first, last = np.quantile(np.abs(actions - np.median(actions, (1, 2), keepdims=True)), 0.4, (1, 2, 3))
+    return last / (first + 1e-9)
+
+
+def judge_spread(log: Log) -> list[Finding]:
+    ratio = narrowing(log)
+    sentence = f"Paid for precision, the spread should shrink, but it ended at {ratio:.2f} times its start"
+    return [Finding("spread", ratio < 0.8, sentence)]
+
+
+def spread(trial: Trial) -> list[Finding]:
+    task = partial(Bandit, pay_narrow, **cube(2))
+    return trial.run(task, judge_spread, 2, trial.stretch(10), update_epochs=10, learning_rate=4e-3)
+
+
+def judge_entropy(log: Log) -> list[Finding]:
+    if log.actions.shape[-1] > 1:
+        ratio = narrowing(log)
+        expected = "A bonus that outweighs the pay for precision should widen the policy"
+        return [
+            Finding(
+                "entropy", ratio > 0.97, f"{expected}, but its spread fell to {ratio:.2f} times its start"
+            )
+        ]
+    share = second_shares(log)[-2:].mean()
+    expected = "With --ent-coef 2, the better of two actions should settle near 75%"
+    return [Finding("entropy", 0.57 < share < 0.92, f"{expected}, but it went to {share:.0%}")]
+
+
+def entropy(trial: Trial) -> list[Finding]:
+    """The reward asks for a narrow policy, and a large bonus for a wide one."""
+    if trial.continuous:  # so many dimensions that a mean over them, in place of the sum, loses
+        task, updates = partial(Bandit, pay_narrow, **cube(16)), trial.stretch(3)
+        settings = {"ent_coef": 1.0, "update_epochs": 8, "learning_rate": 3e-3, "init_log_std": -0.5}
+        return trial.run(task, judge_entropy, updates, updates, max_kl=0.2, **settings)
+    task = partial(Bandit, pay_second)
+    return trial.run(task, judge_entropy, trial.stretch(5), trial.stretch(8), ent_coef=2.0, num_envs=8)
