@@ -4,7 +4,7 @@ onefile-rl check my_ppo.py
 
 onefile-rl check my_ppo.py -- --activation relu
 
-onefile-rl check --env-id my_envs:Maze-v0
+onefile-rl check --env-id my_envs:Maze-v0 -- --env-kwargs size 8
 
 Words after -- go to the script. The exit status is 0 for sound, 1 for a fault, and 2 if it could not check.
 """
@@ -48,8 +48,15 @@ def check_script(path: Path, words: list[str], seed: int) -> int:
 
 
 def check(args: Args, words: list[str]) -> int:
-    if args.file:
+    if args.seed < 0:
+        raise CommandError(f"--seed must be at least 0, not {args.seed}")
+    if args.file and not args.env_id:
         return check_script(scripts.find(args.file), words, args.seed)
+    if args.env_id and not args.file:
+        # Imported only now, so that a script can be checked on the older Python that it may need.
+        from onefile_rl.check.env_check import check_env
+
+        return check_env(args.env_id, words, args.seed)
     raise CommandError("give either a script or --env-id")
 
 

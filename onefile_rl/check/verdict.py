@@ -11,8 +11,15 @@ GRAVITY = ("FAILED", "crashed", "passed", "n/a")
 WIDTH = 100
 
 
-def paragraph(text: str) -> str:
-    return textwrap.fill(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
+def paragraph(text: str, indent: int = 2) -> str:
+    margin = " " * indent
+    return textwrap.fill(
+        text, WIDTH, subsequent_indent=margin, break_on_hyphens=False, break_long_words=False
+    )
+
+
+def print_row(status: str, name: str, words: str) -> None:
+    print(paragraph(f"{status:8}{name:15}{words}", indent=23))
 
 
 def gravest(results: Sequence[Result]) -> dict[str, Result]:
@@ -44,7 +51,7 @@ def announce(results: Sequence[Result]) -> int:
     summary = gravest(results)
     for name, result in summary.items():
         words = result.sentence if result.status == "n/a" else PROPERTIES[name].claim
-        print(f"{result.status:8} {name:14} {words}")
+        print_row(result.status, name, words)
 
     faults = [result for result in summary.values() if result.status == "FAILED"]
     for number, fault in enumerate(faults):
