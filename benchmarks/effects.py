@@ -18,6 +18,7 @@ from onefile_rl.report.copies import distinct
 from onefile_rl.report.figures import check_plot, drawing, fit
 from onefile_rl.report.groups import group
 from onefile_rl.report.intervals import difference_interval
+from onefile_rl.report.scores import with_curves
 from onefile_rl.report.summaries import Summary, load, origin
 from onefile_rl.report.tables import literal, markdown, number
 
@@ -51,7 +52,7 @@ def measure(runs: list[Summary], baseline: str) -> list[Effect]:
     # The whole curve counts, since on an easy task nearly everything ends at the top.
     averages = {
         key: np.array([np.mean([score for _, score in run["curve"]]) for run in members])
-        for key, members in group(runs).items()
+        for key, members in group(with_curves(runs)).items()
     }
     effects = []
     for (env, label), own in averages.items():

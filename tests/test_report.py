@@ -53,7 +53,7 @@ def test_a_name_that_reads_like_another_rows_label_is_not_pooled_with_it():
     write_run("runs/a", scoring(1), gamma=1)
     write_run("runs/b", scoring(2), gamma=0)
     write_run("runs/c", scoring(3), exp_name="x gamma=1", seed=2)
-    assert list(seeds_by_label("runs").values()) == ["1", "2", "3"]
+    assert seeds_by_label("runs") == {"x gamma=1": "1", "x gamma=1'": "3", "x gamma=0": "2"}
 
 
 def test_a_report_can_be_limited_to_some_envs():

@@ -98,5 +98,5 @@ def test_a_format_1_run_groups_with_a_format_2_one_that_has_the_defaults(script)
     for number in (1, 2):
         shutil.copytree(TESTS / f"format{number}" / script, f"runs/{number}")
     edit_json("runs/2/config.json", **read_json("runs/1/config.json") | {"seed": 2})
-    (row,), notes = report("runs", "--test-return")
+    (row,), notes = report("runs")
     assert row[1] == script and row[5].count(";") == 1 and not notes

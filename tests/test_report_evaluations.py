@@ -124,3 +124,18 @@ def test_episodes_that_were_cut_short_are_marked():
     assert "cut short" in report("runs", "--evaluations", "--save", "saved.jsonl")[1]
     for source in ("runs", "saved.jsonl"):
         assert seeds_by_label(source, "--test-return") == {"x": "-10,000 (4 of 10 episodes cut short)"}
+
+
+def test_a_run_whose_episodes_never_end_counts_by_its_evaluations():
+    for seed in (1, 2):
+        evaluated(seed, result(seed, cut=10))
+        Path(f"runs/{seed}/evaluations.csv").write_text(f"global_step,mean_return\n50,{seed}\n")
+    Path("runs/2/episodes.csv").write_text("global_step,return,length\n")
+    rows, notes = report("runs", "--save", "saved.jsonl")
+    assert ";" not in rows[0][5] and "runs/2 has finished no episode" in notes
+    for source in ("runs", "saved.jsonl"):
+        assert seeds_by_label(source, "--evaluations") == {"x": "1; 2"}
+        (cell,) = seeds_by_label(source, "--test-return", "--plot", "curves.png").values()
+        assert cell == "1 (10 of 10 episodes cut short); 2 (10 of 10 episodes cut short)"
+    with pytest.raises(SystemExit, match="no run has finished a training episode: use --evaluations"):
+        report("runs/2")

@@ -226,8 +226,8 @@ def test_folders_keep_their_names_from_one_version_to_the_next():
     Path("mine.py").write_text("train = 1")
     flags = ("", "no-norm-adv gamma=0.9")
     assert [job.folder.name for job in plan(*flags, scripts=["mine.py"])] == [
-        "mine__CartPole-v1____1__AAAAAA",
-        "mine__CartPole-v1__no-norm-adv-gamma=0.9__1__BBBBBB",
+        "mine__CartPole-v1____1__89c057",
+        "mine__CartPole-v1__no-norm-adv-gamma=0.9__1__dbac4e",
     ]
 
 

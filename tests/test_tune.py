@@ -106,7 +106,7 @@ def test_the_confirmation_has_students_interval_even_for_a_script_that_decides_l
     space = ["--space", "update-epochs=1..2", "norm-obs=true,false"]
     tune.main([*own, *space, "--jobs", "1", "--", *map(str, QUICK), "--num-steps", "16"])
     (trial,) = trials()
-    assert best()["update_epochs"] == trial.params["update-epochs"] and best()["num_envs"] == 4
+    assert best()["update_epochs"] == trial.params["update-epochs"] and "num_envs" not in best()
     row = next(line for line in capsys.readouterr().out.splitlines() if "| untuned |" in line).split(" | ")
     first, second = map(float, row[5].split("; "))
     mean, reach = (first + second) / 2, 12.706 * abs(first - second) / 2
@@ -117,10 +117,15 @@ def test_the_confirmation_has_students_interval_even_for_a_script_that_decides_l
 
 def test_a_budget_that_the_script_decides_late_sets_when_trials_are_evaluated():
     source = Path(ppo_general.__file__).read_text("utf-8")
+    assert "500_000" in source
     Path("brief.py").write_text(source.replace("500_000", "640"), "utf-8")
     own = ["--script", "brief.py", "--env", "envs:Bandit-v0", "--trials", "1", "--seeds"]
     tune.main([*own, "--", "--num-steps", "16", "--update-epochs", "1", "--eval-episodes", "1"])
-    assert list(trials()[0].intermediate_values) == list(range(1, 11)) and best()["total_timesteps"] == 640
+    assert list(trials()[0].intermediate_values) == list(range(1, 11))
+    assert checkpoint(trials()[0].user_attrs["folder"])["global_step"] == 640
+    with pytest.raises(SystemExit, match="^error: cannot make Absent-v0"):
+        tune.main(["--script", "ppo_general", "--env", "Absent-v0", "--output", "other"])
+    assert not Path("other").exists()
 
 
 def test_other_code_gets_a_study_of_its_own_and_other_comments_do_not(capsys):

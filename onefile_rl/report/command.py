@@ -83,7 +83,7 @@ def scored(runs: list[Summary], args: Args) -> list[Summary]:
         return scores.by_metric(runs, args.metric)
     if args.evaluations:
         runs = scores.by_evaluations(runs)
-    return scores.by_test_return(runs, args.actions) if args.test_return else runs
+    return scores.by_test_return(runs, args.actions) if args.test_return else scores.with_curves(runs)
 
 
 def point_out(runs: list[Summary]) -> None:
@@ -125,4 +125,4 @@ def main(words: list[str] | None = None, prog: str | None = None) -> None:
             write_atomically(args.save, "".join(map(as_line, runs)).encode())
         if args.plot:
             ylabel = args.metric or ("evaluation return" if args.evaluations else "training return")
-            plot(shown, args.plot, ylabel, args.baseline)
+            plot(scores.with_curves(shown), args.plot, ylabel, args.baseline)

@@ -31,6 +31,18 @@ def those_with(runs: list[Summary], key: str, needs: str) -> list[Summary]:
     return usable
 
 
+def with_curves(runs: list[Summary]) -> list[Summary]:
+    """Those that have a curve to score or to draw, which a run lacks if none of its episodes ended."""
+    if not (usable := [run for run in runs if run["curve"]]):
+        raise CommandError(
+            "no run has finished a training episode: use --evaluations, or --test-return alone"
+        )
+    for run in runs:
+        if not run["curve"]:
+            notify(f"{origin(run)} has finished no episode, so it has no training return")
+    return usable
+
+
 def by_evaluations(runs: list[Summary]) -> list[Summary]:
     runs = those_with(runs, "evaluations", "--evaluations needs those of --eval-every")
     for run in runs:

@@ -2,7 +2,7 @@
 
 seed, settings  those of config.json, less the incidental ones
 code            [step, file name, digest] for each script that trained it. Formats 1 and 2 record none
-curve, last     [step, mean return of the last `last` episodes] at 50 points
+curve, last     [step, mean return of the last `last` episodes] at 50 points. Empty if no episode ended
 steps           its length, if it has a checkpoint
 unfinished      true if it stopped short of its budget and its goal, or is still training
 evaluations     [step, mean return] for each of --eval-every, with `deterministic` for their actions
@@ -42,11 +42,10 @@ Curve = list[list[float]]
 
 
 def summarize(folder: Path, last: int = LAST, metric: str | None = None) -> Summary | None:
-    """None for a run that has finished no episode."""
+    """None for a run with nothing to score it by. One whose episodes never end still has evaluations."""
     config = folders.read_json(folder / "config.json", "seed", "env_id", "exp_name")
     steps, returns = read_log(folder / "episodes.csv", "return")
-    if not len(steps):
-        return None
+    last_episode = int(steps.max(initial=0))
     settings = {name: value for name, value in config.items() if name not in INCIDENTAL}
     run = {"seed": config["seed"], "settings": settings, "folder": str(folder)}
     if sources := recorded(folder, config.get("source")):
@@ -62,7 +61,7 @@ def summarize(folder: Path, last: int = LAST, metric: str | None = None) -> Summ
     if (folder / "checkpoint.pt").exists():
         try:
             saved_step = folders.read_checkpoint(folder)["global_step"]
-            run["steps"] = max(saved_step, int(steps[-1]))  # a live run is ahead of its checkpoint
+            run["steps"] = max(saved_step, last_episode)  # a live run is ahead of its checkpoint
         except CommandError as error:
             notify(f"{error}, so the run's length is taken from its episodes")
     if (folder / "evaluations.csv").exists():
@@ -71,17 +70,23 @@ def summarize(folder: Path, last: int = LAST, metric: str | None = None) -> Summ
             run |= {"evaluations": evaluations, "deterministic": bool(config.get("deterministic"))}
     if (folder / "eval.json").exists() or (folder / "earlier-evals.jsonl").exists():
         try:
-            run["tests"] = read_tests(folder, config, saved_step, int(steps[-1]))
+            run["tests"] = read_tests(folder, config, saved_step, last_episode)
         except CommandError as error:  # it matters only to a report that asks for it
             run["test_fault"] = str(error)
     if metric:
         charts = read_charts(folder)
         curve = chart_curve(*charts[metric], steps, last, f"{metric} of {folder}") if metric in charts else []
         run |= {"metrics": {metric: curve}} if curve else {"charts": sorted(charts.keys() - {metric})}
+    if is_empty(run):
+        return None
     try:
         return completed(run)
     except (ValueError, TypeError) as error:
         raise CommandError(f"cannot read {folder / 'config.json'}: a setting has the wrong type") from error
+
+
+def is_empty(run: Summary) -> bool:
+    return not any(run.get(name) for name in ("curve", "evaluations", "tests", "metrics"))
 
 
 def count_workers(folder: Path, settings: dict[str, Any]) -> int:
@@ -92,6 +97,8 @@ def count_workers(folder: Path, settings: dict[str, Any]) -> int:
 
 def fifty_ends(steps: np.ndarray) -> np.ndarray:
     """How many points lie at or before each of 50 evenly spaced steps. Those at one step count together."""
+    if not len(steps):
+        return steps
     nearest = np.unique(np.searchsorted(steps, np.linspace(0, steps[-1], 51)[1:], "left"))
     return np.searchsorted(steps, steps[nearest], "right")
 
@@ -101,7 +108,7 @@ def chart_curve(steps: np.ndarray, values: np.ndarray, episodes: np.ndarray, las
     if not (finite := np.isfinite(values)).all():
         notify(f"{name} has {(~finite).sum()} values that are NaN or infinite, which are left out")
     steps, values, curve = steps[finite], values[finite], []
-    for end in fifty_ends(steps) if len(steps) else []:
+    for end in fifty_ends(steps):
         oldest = int(np.searchsorted(episodes, steps[end - 1], "right")) - last
         start = min(np.searchsorted(steps, episodes[oldest]), end - 1) if oldest > 0 else 0
         curve.append([int(steps[end - 1]), tidy(values[start:end].mean())])
@@ -130,7 +137,7 @@ def tidy(score: float) -> float:
 
 
 def length(run: Summary) -> int:
-    return int(run.get("steps", run["curve"][-1][0]))
+    return int(run.get("steps", run["curve"][-1][0] if run["curve"] else 0))
 
 
 def origin(run: Summary) -> str:
@@ -140,7 +147,8 @@ def origin(run: Summary) -> str:
 def completed(run: Summary) -> Summary:
     """Check the types of a summary, which may come from anyone's file, and mark it if it is unfinished."""
     settings, tests = run["settings"], run.get("tests", [])
-    for curve in (run["curve"], run.get("evaluations", [[0, 0]]), *run.get("metrics", {}).values()):
+    curves = [run["curve"]] if run["curve"] != [] else []
+    for curve in (*curves, run.get("evaluations", [[0, 0]]), *run.get("metrics", {}).values()):
         if not np.isfinite(curve).all() or np.shape(curve)[1:] != (2,):
             raise ValueError
     whole = [run["seed"], run.get("steps", 0), run.get("last", 0), *(s for s, _, _ in run.get("code", []))]
@@ -152,11 +160,11 @@ def completed(run: Summary) -> Summary:
     ]
     if not (all(isinstance(n, int) for n in whole) and all(isinstance(text, str) for text in texts)):
         raise TypeError
-    if not all(np.isfinite([test["return"], test["deterministic"]]).all() for test in tests):
+    if is_empty(run) or not all(np.isfinite([test["return"], test["deterministic"]]).all() for test in tests):
         raise ValueError
 
     # With no checkpoint, the run may have gone on past its last episode for as long as between any two.
-    unseen = 0 if "steps" in run else np.diff([0, *(step for step, _ in run["curve"])]).max()
+    unseen = 0 if "steps" in run else np.diff([0, *(step for step, _ in run["curve"])]).max(initial=0)
     goal, evaluations = settings.get("stop_at_return"), run.get("evaluations")
     at_goal = goal is not None and evaluations and evaluations[-1][1] >= tidy(goal)
     return (

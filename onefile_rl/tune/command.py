@@ -10,8 +10,10 @@ Every run gets the words after `--` as they are. Run it again to continue the st
 import io
 import os
 import sys
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
@@ -20,7 +22,7 @@ from filelock import FileLock
 
 from onefile_rl import scripts
 from onefile_rl.console import CommandError, need, plain_errors
-from onefile_rl.folders.runs import check_output
+from onefile_rl.folders.runs import check_output, read_json
 from onefile_rl.report.scores import by_test_return
 from onefile_rl.report.summaries import INCIDENTAL, summarize
 from onefile_rl.report.tables import number, printable, table
@@ -34,7 +36,7 @@ from onefile_rl.sweep.flags import (
     take,
 )
 from onefile_rl.sweep.jobs import Job, Script, make_job, refuse_links
-from onefile_rl.sweep.pool import run_all, usable_cores
+from onefile_rl.sweep.pool import Pool, run_all, usable_cores
 
 # These change no weight, but they do change a trial's score.
 SCORING = {"eval_episodes", "deterministic", "eval_every"}
@@ -72,6 +74,21 @@ def check(args: Args, first_seed: int) -> None:
             raise CommandError(f"{flag} {path} is the file that this study writes: give another --output")
 
 
+def budget(args: Args, script: Script, fixed: dict[str, Any]) -> float:
+    """A trial's steps. Where the script decides that on seeing the env, a run of one update finds out."""
+    if fixed["total_timesteps"] is not None:
+        return float(fixed["total_timesteps"])
+    brief = ["--eval-every", "1", "--eval-episodes", "1", "--no-track", "--no-capture-video"]
+    with TemporaryDirectory() as folder, closing(Pool(preload=True)) as pool:
+        job = make_job(script, args.env, 1, "", [*args.script_words, *brief], Path(folder))
+        worker = pool.start(job, lambda *_: True)
+        while pool.running:
+            list(pool.attend())
+        if worker.fault:
+            raise CommandError(worker.fault.removeprefix(f"{job.log}: "))
+        return float(read_json(job.folder / "config.json", "total_timesteps")["total_timesteps"])
+
+
 def best_settings(args: Args, script: ModuleType, run: dict[str, Any], tuned: list[str]) -> dict[str, Any]:
     """Of a run's settings: those that were tuned, then the others that a new run needs to learn alike."""
     defaults = script.plain(script.Args())
@@ -94,7 +111,7 @@ def confirm(args: Args, script: Script, tuned: list[str]) -> bool:
         return True
     print("Training again, with and without these settings:", flush=True)
     failed = run_all(jobs, args.jobs, preload=True)
-    if summaries := [run for job in jobs if job not in failed and (run := summarize(job.folder, 100))]:
+    if summaries := [run for job in jobs if job not in failed and (run := summarize(job.folder))]:
         print(
             f"\nEvaluation after training, on seeds that no trial used:\n\n{table(by_test_return(summaries))}"
         )
@@ -117,7 +134,7 @@ def tune(args: Args) -> bool:
     fixed = scripts.read_settings(module, on_env)
     if not fixed["eval_episodes"]:
         raise CommandError("--eval-episodes 0 leaves nothing to score a trial by")
-    eval_every = fixed["eval_every"] or fixed["total_timesteps"] / EVALUATIONS
+    eval_every = fixed["eval_every"] or budget(args, script, fixed) / EVALUATIONS
     evaluating = ["--eval-every", str(eval_every)]
     space = read_space(args.space, module, [*on_env, *evaluating])
     config = config_in(args.script_words, script.kind)
