@@ -9,6 +9,7 @@ import ppo_continuous
 import trpo
 from helpers import ROOT, Command, checkpoint, train
 from onefile_rl.report.summaries import load
+from onefile_rl.scripts import read_settings
 from onefile_rl.sweep import flags
 
 PRESETS = sorted((ROOT / "onefile_rl" / "presets").glob("*/*.toml"))
@@ -21,7 +22,7 @@ def test_a_preset_is_what_its_published_runs_were_trained_with(path):
     runs = [
         run["settings"] for run in results if run["settings"]["exp_name"] == f"{script.SCRIPT}, {path.stem}"
     ]
-    settings = script.plain(script.prepare(script.Args(config=path.stem)))
+    settings = read_settings(script, ["--config", path.stem])
     assert len(runs) >= 5
     for trained in runs:
         assert {name for name in trained if trained[name] != settings[name]} <= {"env_id", "exp_name"}

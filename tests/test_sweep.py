@@ -56,10 +56,6 @@ def write_copy(name, weight=1.0, comment=""):
     Path(name).write_text(comment + STOCK.replace("args.vf_coef *", f"{weight} * args.vf_coef *"), "utf-8")
 
 
-def folders():
-    return sorted(path for path in Path("runs/sweep").iterdir() if path.is_dir())
-
-
 def rows():
     """The report's, each with its seeds."""
     found = groups.group(summaries.load(Path("runs/sweep"), 100))
@@ -74,8 +70,7 @@ def test_a_sweep_runs_a_copy_beside_ours_then_skips_evaluates_and_names_failures
     write_copy("my ppo.py")
     words = ["--envs", "CartPole-v1", "--seeds", 7, "--scripts", "ppo"]
     small = f"{SMALL} 'hidden-sizes=4 4'"
-    Command(ONEFILE_RL, "sweep", *words, "my ppo.py", "--flags", small).succeeds()
-    copy, ours = folders()
+    copy, ours = swept(small, scripts=["my ppo.py", "ppo"], seeds=[7])
     assert checkpoint(ours)["args"]["hidden_sizes"] == [4, 4] and rows() == {"my ppo": [7], "ppo": [7]}
 
     finished, weights = contents(copy), (ours / "checkpoint.pt").read_bytes()
@@ -161,6 +156,14 @@ def test_a_fine_tuning_saves_and_leaves_with_its_sweep_and_a_rerun_continues_it(
     assert checkpoint(folder)["args"]["init_from"] == "old run"
     assert children
     wait_for(lambda: all(map(has_ended, children)), 30)
+
+
+def test_a_run_that_was_killed_before_it_could_save_begins_again(monkeypatch, capsys):
+    flags = f"{SMALL} total-timesteps=320 'env-kwargs=fault kill'"
+    jobs = sweep.plan(sweep.Args((Path("ppo"),), ("envs:Faulty-v0",), (1,), (flags,)))
+    assert run_all(jobs, 1, preload=True) == jobs and "stopped by signal 9" in capsys.readouterr().err
+    monkeypatch.setenv("PROBE_HEALED", "1")
+    assert not run_all(jobs, 1, preload=True) and checkpoint(jobs[0].folder)["global_step"] == 320
 
 
 def test_a_received_sweep_runs_none_of_its_code_and_nothing_outside_it_is_written(capsys):
