@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from onefile_rl.check.credit import grade
 from onefile_rl.check.probe_env import Log
 from onefile_rl.check.script import Crash
 from onefile_rl.check.tasks import Bandit
@@ -20,7 +21,12 @@ def cube(dimensions: int) -> dict:
 
 
 def pay_second(task: Bandit, action: list[float]) -> float:
-    return 1 if action[0] > 0 else -1
+    """In all states but one, so that even a script which mixes up its observations can learn it."""
+    return 1 if (action[0] > 0) == (task.state > 0) else -1
+
+
+def second_shares(log: Log) -> np.ndarray:
+    return (log.actions[..., 0] > 0).mean((1, 2), where=log.states > 0)
 
 
 def agreement(first: np.ndarray, second: np.ndarray) -> float:
@@ -50,22 +56,26 @@ def judge_sampling(log: Log) -> list[Finding]:
 
 
 def judge_direction(log: Log) -> list[Finding]:
-    before, after = (log.actions[[0, -1], ..., 0] > 0).mean((1, 2))
+    before, after = second_shares(log)[[0, -1]]
     moved = (
         f"An action that always pays more should become likelier, but went from {before:.0%} to {after:.0%}"
     )
     episodes, different = log.luck.size // EPISODE_STEPS, np.unique(log.luck).size
     seeded = f"Each episode should get new random numbers, but {episodes} had only {different} different ones"
+    overdue = int(log.overdue.sum())
     return [
         *judge_sampling(log),
         Finding("direction", after >= max(before, 0.65), moved),
-        Finding("seeds", different > 0.75 * episodes, seeded),
+        Finding(
+            "resets", not overdue, f"An env that has ended should be reset, but got {overdue} more steps"
+        ),
+        Finding("seeds", overdue > 0 or different > 0.75 * episodes, seeded),
     ]
 
 
 def first_steps(trial: Trial) -> Log:
     """The one run that a script finishes, so that a crash at its end is seen too."""
-    task = partial(Bandit, pay_second, episode_steps=EPISODE_STEPS, **cube(2))
+    task = partial(Bandit, pay_second, states=4, episode_steps=EPISODE_STEPS, **cube(2))
     return trial.play_to_the_end(task, trial.stretch(5), num_envs=8)
 
 
@@ -73,7 +83,7 @@ def direction(trial: Trial) -> list[Finding]:
     """Also sets the trial's pace: plain SGD needs a hundred times Adam's rate to get anywhere."""
 
     def early_move(log: Log) -> float:
-        shares = (log.actions[..., 0] > 0).mean((1, 2))
+        shares = second_shares(log)
         return shares[2:].mean() - shares[0]
 
     log = first_steps(trial)
@@ -130,8 +140,25 @@ def alignment(trial: Trial) -> list[Finding]:
     return trial.run(task, judge_alignment, 2, trial.stretch(10), max_kl=0.2, num_envs=8)
 
 
+def pay_a_gamble(task: Bandit, action: list[float]) -> float:
+    """A gamble for ±3 is the wrong choice in states 0 and 1, and the right one in 2 and 3."""
+    is_worth_it = task.state >= 2
+    if task.is_right(action) != is_worth_it:
+        return -0.4 if is_worth_it else 0.4
+    return 3 if task.wins(True, 0.6 if is_worth_it else 0.4) else -3
+
+
+def risk(trial: Trial) -> list[Finding]:
+    expectations = {
+        0: ("risk", "A sure 0.4 beats a gamble for ±3 that wins 40% of the time"),
+        1: ("risk", "A gamble for ±3 that wins 60% of the time beats a sure -0.4"),
+    }
+    task = partial(Bandit, pay_a_gamble, states=4)
+    return trial.run(task, partial(grade, expectations), trial.stretch(3), trial.stretch(12))
+
+
 def pay_mostly_for_the_state(task: Bandit, action: list[float]) -> float:
-    return (1 if task.state % 4 < 2 else -1) + (0.06 if task.is_right(action) else -0.06)
+    return (1 if task.state % 4 < 2 else -1) + (0.03 if task.is_right(action) else -0.03)
 
 
 def judge_baseline(log: Log) -> list[Finding]:

@@ -120,8 +120,10 @@ def critic(trial: Trial) -> list[Finding]:
         Item("critic", f"{given}, a state worth 4 more beats 1.3 now", Question(good(0), bad(1.3))),
         Item("critic", f"{given}, 2.9 now beats a state worth 4 more", Question(bad(2.9), good(0))),
         Item("critic", f"{given}, a state that leads to one worth 4 more beats 0.3 now", far),
+        Item("critic", f"{given}, a state worth 2 beats ending with 0.5", Question(good(0), [end(0.5)])),
     ]
-    return quiz(trial, items, WARM_UP, gamma=0.5)
+    # The lead-in lifts the mean value, which a critic whose targets are centred cannot learn.
+    return quiz(trial, items, WARM_UP, lead_in=3, gamma=0.5)
 
 
 def last_states(trial: Trial) -> list[Finding]:

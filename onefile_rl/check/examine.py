@@ -10,7 +10,7 @@ from onefile_rl.check.script import Crash, Script
 from onefile_rl.check.trial import Finding, Trial
 
 Status = Literal["FAILED", "crashed", "passed", "n/a"]
-BASICS = ("sampling", "direction", "alignment")  # every later probe takes these for granted
+BASICS = ("sampling", "direction", "resets", "alignment")  # every later probe takes these for granted
 
 
 class Result(NamedTuple):
@@ -31,9 +31,11 @@ PROBES = (
     Probe(choices.alignment, "alignment"),
     Probe(steps.clip, "clip", ("clip-coef", "update-epochs")),
     Probe(steps.trust_region, "trust region", ("max-kl",)),
+    Probe(steps.gradients, "gradients", ("clip-coef", "update-epochs")),
     Probe(steps.log_probs, "log-probs", ("update-epochs",)),
     Probe(steps.spread, "spread", continuous_only=True),
     Probe(steps.entropy, "entropy", ("ent-coef",)),
+    Probe(choices.risk, "risk"),
     Probe(credit.leaks, "endings"),
     Probe(credit.discount, "discount"),
     Probe(credit.survival, "rewards"),
@@ -71,9 +73,8 @@ def attempt(probe: Probe, trial: Trial) -> list[Result]:
 
 def is_refusal(crash: Crash) -> bool:
     """Whether the script just does not take this kind of action."""
-    return not crash.started or (
-        not crash.rollouts and bool(re.search("(?i)discrete|box|continuous", str(crash)))
-    )
+    names_a_kind = re.search(r"(?i)(discrete|box|continuous)(?![\w-]*\.py)", str(crash))
+    return not crash.started or (not crash.rollouts and bool(names_a_kind))
 
 
 def examine(script: Script, seed: int) -> Iterator[Result]:

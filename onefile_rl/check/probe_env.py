@@ -28,6 +28,7 @@ class Log(NamedTuple):
 
     states: np.ndarray
     luck: np.ndarray  # the first number that the env's own generator drew in this episode
+    overdue: np.ndarray  # whether the episode had already ended
     actions: np.ndarray
 
 
@@ -70,14 +71,14 @@ class Plan:
 
     def read(self) -> Log:
         """The rollouts that all the training envs have finished."""
-        shape = self.rollout_steps, 3 + self.action_size
+        shape = self.rollout_steps, 4 + self.action_size
         numbers = np.fromfile(self.folder / "rows")
         pieces = numbers[: len(numbers) - len(numbers) % np.prod(shape)].reshape(-1, *shape)
         by_env = [pieces[pieces[:, 0, 0] == number] for number in np.unique(pieces[:, 0, 0])][: self.envs]
         rows = np.zeros((0, self.envs, *shape))
         if len(by_env) == self.envs:
             rows = np.stack([own[: min(map(len, by_env))] for own in by_env], 1)
-        return Log(rows[..., 1].astype(int), rows[..., 2], rows[..., 3:])
+        return Log(rows[..., 1].astype(int), rows[..., 2], rows[..., 3] > 0, rows[..., 4:])
 
 
 class ProbeEnv(gym.Env):
@@ -100,16 +101,17 @@ class ProbeEnv(gym.Env):
         super().reset(seed=seed)
         if self.task.steps == 0:
             self.plan.append("started", b".")
-        self.luck = self.np_random.random()
+        self.luck, self.ended = self.np_random.random(), False
         self.task.state = self.task.start() if self.restart is None else self.restart
         self.restart = None
         return self.observe()
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         numbers = np.asarray(action, float).reshape(self.plan.action_size).tolist()
-        self.rows.append([self.number, self.task.state, self.luck, *numbers])
+        self.rows.append([self.number, self.task.state, self.luck, self.ended, *numbers])
         reward, self.task.state, terminated, truncated, self.restart = self.task.step(numbers)
         self.task.steps += 1
+        self.ended |= terminated or truncated
         if len(self.rows) == self.plan.rollout_steps:
             self.plan.record(self.rows)
             self.rows = []

@@ -19,9 +19,12 @@ PROPERTIES = {
         "the loss's sign; an inverted ratio; a missing step, or a detached log-prob; rewards or advantages "
         "in another order than their actions; shapes [B] and [B, 1] broadcast together",
     ),
+    "resets": Property(
+        "an env is reset when its episode ends", "a reset only on terminated, or only on truncated"
+    ),
     "alignment": Property(
         "observations, actions and rewards line up",
-        "the next observation stored in place of the one acted on; a column shuffled or flattened on its "
+        "the next observation stored in place of the one acted on; rewards a step off; a column shuffled or flattened on its "
         "own; a softmax taken twice, or over the batch",
     ),
     "seeds": Property(
@@ -42,16 +45,19 @@ PROPERTIES = {
         "the clip bounds an update",
         "old log-probs recomputed and not stored, so that the ratio is always 1; the clipped term unused, "
         "or max in place of min; a clamp with no min, or with wrong limits; log-probs averaged over "
-        "dimensions; a missing zero_grad",
+        "dimensions",
     ),
     "trust region": Property(
         "an update keeps to --max-kl",
         "a line search that does not measure the KL; a step that is too long; a KL averaged over dimensions",
     ),
+    "gradients": Property(
+        "a step follows its own gradient", "a missing zero_grad; an earlier batch that is learnt from again"
+    ),
     "log-probs": Property(
         "log-probs are those of the actions as they were drawn",
         "old log-probs of other rows; the clipped action stored in place of the sample; noise of another "
-        "shape or scale than the log-prob assumes; a log-prob with no normalizer; a missing zero_grad",
+        "shape or scale than the log-prob assumes; a log-prob with no normalizer",
     ),
     "spread": Property(
         "a continuous policy learns its spread",
@@ -62,6 +68,10 @@ PROPERTIES = {
         "the entropy bonus keeps a policy wide",
         "the bonus's sign; a bonus that is detached or left out; a sum over the batch, or a mean over "
         "dimensions",
+    ),
+    "risk": Property(
+        "gains and losses count alike",
+        "advantages clamped at zero; a log-ratio used as the ratio; only the best samples kept",
     ),
     "endings": Property(
         "nothing crosses the end of an episode",

@@ -6,22 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from onefile_rl.check.choices import cube, pay_second
+from onefile_rl.check.choices import cube
 from onefile_rl.check.probe_env import Log
 from onefile_rl.check.tasks import Bandit
 from onefile_rl.check.trial import Finding, Trial
 
-# For each update of the clip's probe: how often the second action wins, and the furthest that it may move
+# For each update of the clip's probe: how often the favoured action wins, and the furthest that it may move
 # the policy, in standard deviations. A faint lead shows a ratio that overshoots and is not brought back. A
 # clear one shows a clip with only one side.
 LEADS = ((0.6, 0.7), (0.2, 1.5))
 MAX_KL = 0.15
+UNDAMPED: dict[str, Any] = {
+    "norm_adv": False,
+    "vf_coef": 0.0,
+    "max_grad_norm": 1e6,
+}  # rewards act as they are
 BAND = 0.8  # a continuous action nearer to zero than this is a hit
-SKEWING_UPDATES = 3
+SKEW, SKEWING_UPDATES = 0.6, 3  # the share of hits that a discrete policy is first led to
 
 
-def second_shares(log: Log) -> np.ndarray:
-    return (log.actions.sum(-1) > 0).mean((1, 2))
+def favoured_shares(log: Log) -> np.ndarray:
+    """Two states favour opposite actions: from centred inputs, a shared liking is learnt far more slowly."""
+    return ((log.actions.sum(-1) > 0) == log.states).mean((1, 2))
+
+
+def pay_favoured(task: Bandit, action: list[float]) -> float:
+    return 1 if (sum(action) > 0) == task.state else -1
 
 
 def deviations(share: float) -> float:
@@ -30,12 +40,12 @@ def deviations(share: float) -> float:
 
 
 def pay_mostly(task: Bandit, action: list[float]) -> float:
-    rate, second = LEADS[min(task.updates, len(LEADS) - 1)][0], sum(action) > 0
-    return 1 if task.wins(second, rate if second else 1 - rate) else -1
+    rate, favoured = LEADS[min(task.updates, len(LEADS) - 1)][0], pay_favoured(task, action) > 0
+    return 1 if task.wins(favoured, rate if favoured else 1 - rate) else -1
 
 
 def judge_clip(log: Log) -> list[Finding]:
-    shares, findings = second_shares(log), []
+    shares, findings = favoured_shares(log), []
     for before, after, (_, limit) in zip(shares, shares[1:], LEADS, strict=False):
         expected = "With ε = 0.2, one update should move an action's probability by about a fifth"
         holds = abs(deviations(after) - deviations(before)) < limit
@@ -49,17 +59,13 @@ def clip(trial: Trial) -> list[Finding]:
     Past the clip only the samples that object still count, so a sound update comes back to the boundary
     whatever its momentum. A KL penalty stops about as near.
     """
-    task = partial(Bandit, pay_mostly, episode_steps=None, **cube(4))
+    task = partial(Bandit, pay_mostly, episode_steps=None, **cube(8))
     settings = {"clip_coef": 0.2, "num_steps": 64, "num_minibatches": 1, "update_epochs": 40}
     return trial.run(task, judge_clip, len(LEADS), len(LEADS), max_grad_norm=1e6, **settings)
 
 
-def pay_sum(task: Bandit, action: list[float]) -> float:
-    return 1 if sum(action) > 0 else -1
-
-
 def judge_trust_region(log: Log) -> list[Finding]:
-    before, after = second_shares(log)[:2].clip(0.001, 0.999)
+    before, after = favoured_shares(log)[:2].clip(0.001, 0.999)
     if log.actions.shape[-1] > 1:
         kl = (deviations(after) - deviations(before)) ** 2 / 2
     else:
@@ -69,8 +75,26 @@ def judge_trust_region(log: Log) -> list[Finding]:
 
 
 def trust_region(trial: Trial) -> list[Finding]:
-    task = partial(Bandit, pay_sum, episode_steps=None, **cube(4))
+    task = partial(Bandit, pay_favoured, episode_steps=None, **cube(4))
     return trial.run(task, judge_trust_region, 1, 1, max_kl=MAX_KL, num_steps=256)
+
+
+def pay_then_repent(task: Bandit, action: list[float]) -> float:
+    return pay_favoured(task, action) * (-0.1 if task.updates else 1)
+
+
+def judge_gradients(log: Log) -> list[Finding]:
+    settled, last = favoured_shares(log)[[4, -1]]  # by the first of which an optimizer's momentum has passed
+    expected = "An action that paid once, and has cost ever since, should stop becoming likelier"
+    holds = deviations(last) - deviations(settled) < 0.3 and last < 0.995
+    return [Finding("gradients", holds, f"{expected}, but it went on from {settled:.0%} to {last:.0%}")]
+
+
+def gradients(trial: Trial) -> list[Finding]:
+    """A large gradient, then small ones against it, which cannot outweigh it if it is never cleared."""
+    task = partial(Bandit, pay_then_repent, episode_steps=None)
+    settings = {"num_minibatches": 1, "update_epochs": 12, "learning_rate": 5e-4}
+    return trial.run(task, judge_gradients, 7, 7, **UNDAMPED, **settings)
 
 
 def pay_a_constant(continuous: bool, task: Bandit, action: list[float]) -> float:
@@ -79,7 +103,7 @@ def pay_a_constant(continuous: bool, task: Bandit, action: list[float]) -> float
         return 4 + 2 * ((abs(action[0]) < BAND) - (abs(action[1]) < BAND))
     hit = 1 if action[0] == task.state else -1
     if task.updates < SKEWING_UPDATES:  # near a uniform policy, almost any mistake is invisible
-        return 2 * hit
+        return hit * (1 if task.hit_share(hit > 0) < SKEW else -1)
     return 4 + 0.6 * hit * (1 if task.state == 0 else -1)
 
 
@@ -96,7 +120,7 @@ def judge_log_probs(log: Log) -> list[Finding]:
     fell = f"{given} more went from {up_from:.0%} to {up_to:.0%}"
     return [
         Finding("log-probs", up_to > min(up_from - 0.05, 0.9), fell),
-        Finding("log-probs", down_to < min(down_from + 0.05, 0.97), rose),
+        Finding("log-probs", down_to < min(down_from + 0.05, 0.99), rose),
     ]
 
 
@@ -108,7 +132,7 @@ def log_probs(trial: Trial) -> list[Finding]:
     task = partial(
         Bandit, partial(pay_a_constant, trial.continuous), options=6, episode_steps=None, **cube(2)
     )
-    settings: dict[str, Any] = {"norm_adv": False, "vf_coef": 0.0, "max_grad_norm": 1e6, "clip_coef": 0.3}
+    settings = UNDAMPED | {"clip_coef": 0.3}
     settings |= {"num_steps": 64, "num_minibatches": 1, "update_epochs": 16 if trial.continuous else 10}
     if trial.script.takes("max-kl"):
         settings |= {"learning_rate": 1e-9, "update_epochs": 1}  # these are the critic's
@@ -150,7 +174,7 @@ def judge_entropy(log: Log) -> list[Finding]:
                 "entropy", ratio > 0.97, f"{expected}, but its spread fell to {ratio:.2f} times its start"
             )
         ]
-    share = second_shares(log)[-2:].mean()
+    share = favoured_shares(log)[-2:].mean()
     expected = "With --ent-coef 2, the better of two actions should settle near 75%"
     return [Finding("entropy", 0.57 < share < 0.92, f"{expected}, but it went to {share:.0%}")]
 
@@ -161,5 +185,5 @@ def entropy(trial: Trial) -> list[Finding]:
         task, updates = partial(Bandit, pay_narrow, **cube(16)), trial.stretch(3)
         settings = {"ent_coef": 1.0, "update_epochs": 8, "learning_rate": 3e-3, "init_log_std": -0.5}
         return trial.run(task, judge_entropy, updates, updates, max_kl=0.2, **settings)
-    task = partial(Bandit, pay_second)
+    task = partial(Bandit, pay_favoured)
     return trial.run(task, judge_entropy, trial.stretch(5), trial.stretch(8), ent_coef=2.0, num_envs=8)

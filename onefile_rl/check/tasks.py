@@ -65,19 +65,30 @@ class Bandit(Task):
         self.pay, self.states, self.episode_steps = pay, states, episode_steps
         self.options, self.low, self.high = options, low, high
         self.credit: dict[tuple[int, bool], float] = {}
+        self.hits = 0
 
     def start(self) -> int:
         return self.rng.randrange(self.states)
 
     def step(self, action: list[float]) -> Move:
-        is_last = self.episode_steps is not None and (self.steps + 1) % self.episode_steps == 0
-        return Move(self.pay(self, action), self.start(), terminated=is_last)
+        move = Move(self.pay(self, action), self.start())
+        if self.episode_steps is None or (self.steps + 1) % self.episode_steps:
+            return move
+        is_cut = self.steps // self.episode_steps % 2 == 1
+        return move._replace(terminated=not is_cut, truncated=is_cut)
 
     def wins(self, choice: bool, rate: float) -> bool:
         """True for this share of each choice's tries, spread evenly, so that luck adds no noise."""
         key = self.state, choice
         self.credit[key] = self.credit.get(key, self.rng.random()) % 1 + rate
         return self.credit[key] >= 1
+
+    def hit_share(self, hit: bool) -> float:
+        """The share of this rollout's earlier steps that were hits."""
+        steps = self.steps % self.rollout_steps
+        earlier = self.hits if steps else 0
+        self.hits = earlier + hit
+        return (earlier + 0.5) / (steps + 1)
 
 
 class Question(NamedTuple):

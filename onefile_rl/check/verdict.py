@@ -8,6 +8,7 @@ from onefile_rl.check.properties import PROPERTIES
 
 SOUND, FAULTY, UNCHECKED = 0, 1, 2  # exit statuses
 GRAVITY = ("FAILED", "crashed", "passed", "n/a")
+KINDS = {False: "discrete", True: "continuous"}
 WIDTH = 100
 
 
@@ -41,7 +42,7 @@ def gravest(results: Sequence[Result]) -> dict[str, Result]:
 def explain(label: str, fault: Result, results: Sequence[Result]) -> str:
     kinds = {result.continuous for result in results}
     failing = {other.continuous for other in results if other[:2] == fault[:2]}
-    only = "" if failing == kinds else f", with {'continuous' if fault.continuous else 'discrete'} actions"
+    only = "" if failing == kinds else f", with {KINDS[fault.continuous]} actions"
     causes = paragraph(f"  Usual causes: {PROPERTIES[fault.about].causes}.")
     return f"\n{paragraph(f'{label}: {fault.about}{only}. {fault.sentence}.')}\n{causes}"
 
@@ -60,5 +61,6 @@ def announce(results: Sequence[Result]) -> int:
         return FAULTY
     if any(result.status == "crashed" for result in results):
         return UNCHECKED
-    print("\nNo fault found.")
+    kinds = dict.fromkeys(KINDS[result.continuous] for result in results)
+    print(f"\nNo fault found, with {' or '.join(kinds)} actions.")
     return SOUND
