@@ -5,10 +5,10 @@ import sys
 from contextlib import redirect_stderr
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from onefile_rl.console import CommandError, cause_in
+from onefile_rl.protocol import Script
 
 # What tune searches unless it is told otherwise, as --space takes it.
 _RETURNS = ("gamma=0.9,0.95,0.98,0.99,0.995,0.999", "gae-lambda=0.8,0.9,0.95,0.98")
@@ -52,7 +52,7 @@ def find(script: Path) -> Path:
     raise CommandError(f"no such script: {script}; give a file, or one of {', '.join(KNOWN)}")
 
 
-def load(path: Path) -> ModuleType:
+def load(path: Path) -> Script:
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "onefile_rl_script"
     spec = spec_from_file_location(name, path.resolve())
     if not (spec and spec.loader):
@@ -64,18 +64,18 @@ def load(path: Path) -> ModuleType:
     except (ImportError, SyntaxError) as error:
         raise CommandError(f"cannot import {path}: {error}") from error
     if missing := [need for need in ("Args", "SCRIPT", "train", "load_policy") if not hasattr(module, need)]:
-        raise CommandError(f"{path} is not a copy of a full script: it has no {missing[0]}")
-    return module
+        raise CommandError(f"{path} is not a copy of one of our scripts: it has no {missing[0]}")
+    return cast(Script, module)
 
 
-def read_settings(script: ModuleType, words: list[str]) -> dict[str, Any]:
+def read_settings(script: Script, words: list[str]) -> dict[str, Any]:
     """What a run with these words would be set to, by the script's own parser and checks."""
+    from onefile_rl.extras import settings  # only now, since it imports torch
+
     try:
         with redirect_stderr(io.StringIO()) as refusal:
             args = script.parse_args(words)
-        if args.config or args.init_from:
-            args = script.prepare(args)
-        script.check_ranges(args)
+        args = settings.complete(script, args)
     except SystemExit as error:
         raise CommandError(cause_in(f"{error.code}\n{refusal.getvalue()}")) from error
     except script.RunError as error:

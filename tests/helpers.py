@@ -100,10 +100,11 @@ def flags(script, *args, run_dir="run", **kwargs):
 
 def rollout(script, *args, **kwargs):
     """A fresh agent and its first batch, made by the script's own functions."""
-    args = script.prepare(small_args(script, *args, **kwargs))
-    envs = script.Envs(args)
-    envs.start(0)
-    agent = script.make_agent(envs.num_actions if script is ppo_atari else envs.translator, args)
+    with script.prepared(small_args(script, *args, **kwargs)) as args:
+        envs = script.Envs(args)
+        policy = script.Policy(envs.obs_space, envs.action_space, args)
+    envs.start(policy, 0)
+    agent = policy.agent
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate)
     if script is reinforce:
         buffer = batch = script.collect_rollout(agent, envs, args)
@@ -115,8 +116,9 @@ def rollout(script, *args, **kwargs):
         )
         buffer = script.RolloutBuffer(args.num_steps, args.num_envs, *sizes)
         script.collect_rollout(agent, envs, buffer, args.device)
-        batch = script.make_batch(buffer, args)
-    return SimpleNamespace(args=args, envs=envs, agent=agent, optimizer=optimizer, buffer=buffer, batch=batch)
+        batch = script.make_batch(agent, buffer, args)
+    parts = {"envs": envs, "policy": policy, "agent": agent, "optimizer": optimizer}
+    return SimpleNamespace(args=args, buffer=buffer, batch=batch, **parts)
 
 
 def spy(monkeypatch, owner, name):

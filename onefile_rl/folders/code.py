@@ -54,6 +54,24 @@ def file_digest(path: Path) -> str:
         raise CommandError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
+def kept_source(folder: Path, name: Any) -> Path | None:
+    """The file that a checkpoint's "source" names, if it is among those that the folder keeps."""
+    files = (path for path in folder.glob("source/**/*") if path.is_file())
+    return next((path for path in files if path.relative_to(folder).as_posix() == name), None)
+
+
+def function_differs(name: str, path: Path, source: str) -> bool:
+    """Between a kept script and this text. False where either cannot be read."""
+    try:
+        trees = ast.parse(path.read_bytes()), ast.parse(source)
+    except (OSError, SyntaxError, ValueError):
+        return False
+    kept, this = (
+        outline([node for node in tree.body if getattr(node, "name", "") == name]) for tree in trees
+    )
+    return kept != this
+
+
 def recorded(folder: Path, latest: Any = None) -> list[Source]:
     """The code that trained a run, in order, with an entry only where the code changed.
 

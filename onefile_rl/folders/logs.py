@@ -3,7 +3,10 @@
 import csv
 import math
 import re
+from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,45 +18,60 @@ HEADER = re.compile(r"""(^|[,;\t|])[ "']*global[_ ]step[ "']*([,;\t|]|$)""", re.
 STEP = re.compile(r"(\d+)(?:\.00?)?")
 
 
+class Row(NamedTuple):
+    step: int
+    cells: list[str]  # the columns that were asked for, which hold numbers, and then any others
+
+
 def read_log(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
     """The steps, in order, and the named column's value at each."""
-    # Every cell that is read is ASCII, so other bytes can only be in a title or a remark.
-    lines = path.read_text("utf-8-sig", errors="replace").split("\n")
-    try:
-        rows = sorted(read_rows(lines, column))
-    except (ValueError, csv.Error) as error:
-        raise CommandError(f"cannot read {path}: {error}") from error
+    rows = sorted((row.step, float(row.cells[0])) for row in read_table(path, [column])[1])
     if repeats := len(rows) - len(set(rows)):
         notify(f"{path} has {repeats} rows that repeat another, and each is counted")
     return np.array([step for step, _ in rows], int), np.array([value for _, value in rows])
 
 
-def read_rows(lines: list[str], column: str) -> list[tuple[int, float]]:
+def read_table(path: Path, columns: Sequence[str]) -> tuple[list[str], list[Row]]:
+    """The names of any other columns, and the rows in order of step."""
+    # Every cell that is read is ASCII, so other bytes can only be in a title or a remark.
+    lines = path.read_text("utf-8-sig", errors="surrogateescape").split("\n")
+    try:
+        others, rows = read_rows(lines, columns)
+    except (ValueError, csv.Error) as error:
+        raise CommandError(f"cannot read {path}: {error}") from error
+    return others, sorted(rows, key=attrgetter("step"))
+
+
+def read_rows(lines: list[str], columns: Sequence[str]) -> tuple[list[str], list[Row]]:
     if not any(lines):  # a run that has only just begun
-        return []
+        return [], []
     start = next((i for i, line in enumerate(lines) if HEADER.search(line)), None)
     if start is None:
         raise ValueError("no row names a global_step column; save it as UTF-8 CSV, with its header")
     separator = csv.Sniffer().sniff(lines[start], ",;\t|").delimiter
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    names = [name.strip().lower().replace(" ", "_") for name in next(reader)]
-    for name in ("global_step", column):
+    header = [name.strip() for name in next(reader)]
+    names = [name.lower().replace(" ", "_") for name in header]
+    for name in ("global_step", *columns):
         if names.count(name) != 1:
             raise ValueError(f"line {start + 1} must name one {name} column, and has {names.count(name)}")
-    at_step, at_value = names.index("global_step"), names.index(column)
+    at_step, *at_values = (names.index(name) for name in ("global_step", *columns))
     width = max(i for i, name in enumerate(names) if name) + 1
+    at_others = [i for i in range(width) if i not in (at_step, *at_values)]
 
     rows = []
     for cells in reader:
-        line = start + reader.line_num
-        if not "".join(cells).strip() or (line == len(lines) and len(cells) < min(width, 3)):
+        line, cells = start + reader.line_num, [cell.strip() for cell in cells]
+        if not any(cells) or (line == len(lines) and sum(map(bool, cells)) < min(width, 3)):
             continue  # an empty row, or the last one while a run is still writing it
-        if len(cells) < max(at_step + 1, at_value + 1, min(width, 3)) or "".join(cells[width:]).strip():
+        if len(cells) < max(at_step + 1, max(at_values) + 1, min(width, 3)) or any(cells[width:]):
             raise ValueError(f"line {line} has {len(cells)} cells, and the header has {width}")
-        if not (step := STEP.fullmatch(cells[at_step].strip())):
+        if not (step := STEP.fullmatch(cells[at_step])):
             raise ValueError(f"line {line}: global_step is {cells[at_step]!r}, not a plain whole number")
-        rows.append((int(step[1]), to_number(cells[at_value], f"line {line}: {column}")))
-    return rows
+        for i in at_values:
+            to_number(cells[i], f"line {line}: {names[i]}")
+        rows.append(Row(int(step[1]), [cells[i] if i < len(cells) else "" for i in at_values + at_others]))
+    return [header[i] for i in at_others], rows
 
 
 def to_number(cell: str, place: str) -> float:

@@ -20,7 +20,7 @@ ENV_SETTINGS = ("env_id", "env_kwargs", "wrappers", "max_episode_frames")
 # In any letter case, which many file systems ignore.
 OWN_FILES = re.compile(
     r"checkpoint\.pt|config\.json|(episodes|evaluations)\.csv|eval(-other)?\.json|earlier-evals\.jsonl"
-    r"|events\.out\.tfevents.*|source|videos|imports\.json",
+    r"|events\.out\.tfevents.*|source|videos|(imports|wandb)\.json",
     re.IGNORECASE,
 )
 
@@ -100,6 +100,8 @@ def evaluation_fault(result: Any, settings: dict[str, Any], step: int | None) ->
             return "has no number for mean_return"
     if step is not None and result.get("global_step", step) != step:
         return f"is stale: it is of step {result['global_step']}, and the run is at {step}"
+    if result.get("other_env"):
+        return "was measured on another env"
     for name in ENV_SETTINGS:
         own, used = settings.get(name), result.get("settings", settings).get(name)
         if (own or used) and own != used:

@@ -1,16 +1,13 @@
 """The scripts' flags, as the commands take them: `name=value`, lists of choices, and words after `--`."""
 
-import json
-import re
 import shlex
 import sys
-import tomllib
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from onefile_rl.console import CommandError
+from onefile_rl.extras import configs
 
 OWN_SETTINGS = {"seed", "env_id", "run_dir", "resume", "eval"}  # the commands set these themselves
 # These take one value, which may hold spaces.
@@ -95,16 +92,11 @@ def config_in(words: Sequence[str], script: str = "") -> dict[str, Any]:
     path, _ = take("config", words)
     if path is None or path == "None":
         return {}
-    if not Path(path).is_file() and re.fullmatch(r"[\w-]+", path):
-        preset = Path(__file__).parents[1] / "presets" / script / f"{path.lower()}.toml"
-        if not preset.is_file():
-            return {}  # the script knows more: it may be an edited copy, and it lists its presets
-        path = str(preset)
     try:
-        text = Path(path).read_text("utf-8-sig")
-        return dict(json.loads(text) if path.lower().endswith(".json") else tomllib.loads(text))
-    except (OSError, ValueError) as error:
-        raise CommandError(f"cannot read --config {path}: {error}") from error
+        found = configs.find(path, script)
+    except CommandError:
+        return {}  # the script knows more: it may be an edited copy, and it lists its presets
+    return configs.read(found)
 
 
 def check_config(words: Sequence[str], script: str, begun_with: dict[str, Any]) -> None:

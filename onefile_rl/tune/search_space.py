@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from types import ModuleType
 from typing import Any
 
 from optuna import Trial
 
 from onefile_rl import scripts
 from onefile_rl.console import CommandError
+from onefile_rl.protocol import Script
 from onefile_rl.sweep.flags import OWN_SETTINGS, choices, field_name, named_in, setting_words
 
 RANGE = re.compile(r"([-+.\deE]+?)\s*\.\.\s*([-+.\deE]+)(:log)?")
@@ -17,7 +17,7 @@ RANGE = re.compile(r"([-+.\deE]+?)\s*\.\.\s*([-+.\deE]+)(:log)?")
 Space = dict[str, dict[str, Any]]
 
 
-def read_space(axes: Sequence[str], script: ModuleType, words: Sequence[str]) -> Space:
+def read_space(axes: Sequence[str], script: Script, words: Sequence[str]) -> Space:
     """The given axes, or else the script's own without the settings that every trial's `words` fix."""
     fixed, known = named_in(words) | OWN_SETTINGS, vars(script.Args())
     if not axes:
@@ -35,7 +35,7 @@ def read_space(axes: Sequence[str], script: ModuleType, words: Sequence[str]) ->
     return space
 
 
-def read_axis(name: str, values: list[str], script: ModuleType, words: Sequence[str]) -> dict[str, Any]:
+def read_axis(name: str, values: list[str], script: Script, words: Sequence[str]) -> dict[str, Any]:
     span = RANGE.fullmatch(",".join(values))
     # The script's own parser checks each value, and knows whether a number must be whole.
     parsed = [

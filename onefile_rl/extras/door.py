@@ -1,0 +1,56 @@
+"""Every call that a script makes to the package."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+import gymnasium as gym
+
+from onefile_rl.extras import evaluation, formats, making, processes, sessions, settings, video, watching
+from onefile_rl.extras.failures import as_run_errors
+from onefile_rl.protocol import Run, Script
+
+
+class Door:
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.script = cast(Script, SimpleNamespace(**names))
+
+    def note_given(self, args: Any, words: list[str]) -> Any:
+        """Mark the settings that the command line gave."""
+        with as_run_errors(self.script):
+            return settings.note_given(args, words)
+
+    @contextmanager
+    def session(self, args: Any) -> Iterator[Any]:
+        """Surrounds a training or an evaluation. Gives the completed settings, and explains failures."""
+        with as_run_errors(self.script), sessions.begin(self.script, args) as session:
+            yield session.args
+
+    def attach(self, run: Run) -> Callable[[dict[str, float]], AbstractContextManager]:
+        """Restore any saved run. The result surrounds the logging of each update."""
+        return watching.Watcher(sessions.current(), run).watch
+
+    def wrap(self, env: gym.Env, wrappers: tuple[str, ...]) -> gym.Env:
+        with as_run_errors(self.script):
+            return making.wrap(env, wrappers)
+
+    def env_processes(self, args: Any) -> processes.Processes:
+        return processes.start(self.script, args)
+
+    def compiled(self, function: Callable, agent: Any) -> Callable:
+        """A faster `function(agent, ..., args)`."""
+        return sessions.current().compiled(function, agent)
+
+    def filmed_env(self, args: Any, step: int) -> gym.Env:
+        return video.filmed_env(self.script, args, sessions.current().folder / "videos" / f"eval-{step}.mp4")
+
+    def reopen(self, saved: dict[str, Any], run_dir: str | Path) -> Any:
+        """Bring a checkpoint up to today's format, in memory. Returns its settings."""
+        with as_run_errors(self.script):
+            return formats.reopen(self.script, saved, Path(run_dir), sessions.vouched_for(run_dir))
+
+    def evaluate(self, args: Any) -> Any:
+        with sessions.evaluating(), self.script.prepared(args) as args:
+            return evaluation.evaluate(self.script, args)
