@@ -123,7 +123,7 @@ def critic(trial: Trial) -> list[Finding]:
         Item("critic", f"{given}, a state worth 2 beats ending with 0.5", Question(good(0), [end(0.5)])),
     ]
     # The lead-in lifts the mean value, which a critic whose targets are centred cannot learn.
-    return quiz(trial, items, WARM_UP, lead_in=3, gamma=0.5)
+    return quiz(trial, items, WARM_UP, lead_in=6, gamma=0.5)
 
 
 def last_states(trial: Trial) -> list[Finding]:

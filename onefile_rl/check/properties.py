@@ -24,8 +24,8 @@ PROPERTIES = {
     ),
     "alignment": Property(
         "observations, actions and rewards line up",
-        "the next observation stored in place of the one acted on; rewards a step off; a column shuffled or flattened on its "
-        "own; a softmax taken twice, or over the batch",
+        "the next observation stored in place of the one acted on; rewards a step off; a column shuffled or "
+        "flattened on its own; probabilities used as logits",
     ),
     "seeds": Property(
         "every env and episode gets its own random numbers",
@@ -57,7 +57,8 @@ PROPERTIES = {
     "log-probs": Property(
         "log-probs are those of the actions as they were drawn",
         "old log-probs of other rows; the clipped action stored in place of the sample; noise of another "
-        "shape or scale than the log-prob assumes; a log-prob with no normalizer",
+        "shape or scale than the log-prob assumes; a log-prob with no normalizer; a softmax taken twice, or "
+        "over the batch",
     ),
     "spread": Property(
         "a continuous policy learns its spread",

@@ -14,7 +14,7 @@ from onefile_rl.check.trial import Finding, Trial
 # For each update of the clip's probe: how often the favoured action wins, and the furthest that it may move
 # the policy, in standard deviations. A faint lead shows a ratio that overshoots and is not brought back. A
 # clear one shows a clip with only one side.
-LEADS = ((0.6, 0.7), (0.2, 1.5))
+LEADS = ((0.6, 0.6), (0.2, 1.5))
 MAX_KL = 0.15
 UNDAMPED: dict[str, Any] = {
     "norm_adv": False,
@@ -22,7 +22,6 @@ UNDAMPED: dict[str, Any] = {
     "max_grad_norm": 1e6,
 }  # rewards act as they are
 BAND = 0.8  # a continuous action nearer to zero than this is a hit
-SKEW, SKEWING_UPDATES = 0.6, 3  # the share of hits that a discrete policy is first led to
 
 
 def favoured_shares(log: Log) -> np.ndarray:
@@ -59,9 +58,10 @@ def clip(trial: Trial) -> list[Finding]:
     Past the clip only the samples that object still count, so a sound update comes back to the boundary
     whatever its momentum. A KL penalty stops about as near.
     """
-    task = partial(Bandit, pay_mostly, episode_steps=None, **cube(8))
+    task = partial(Bandit, pay_mostly, episode_steps=None, **cube(16))
     settings = {"clip_coef": 0.2, "num_steps": 64, "num_minibatches": 1, "update_epochs": 40}
-    return trial.run(task, judge_clip, len(LEADS), len(LEADS), max_grad_norm=1e6, **settings)
+    updates = 1 if trial.continuous else len(LEADS)  # a clear lead can carry a Gaussian past a KL penalty
+    return trial.run(task, judge_clip, updates, updates, max_grad_norm=1e6, **settings)
 
 
 def judge_trust_region(log: Log) -> list[Finding]:
@@ -80,13 +80,13 @@ def trust_region(trial: Trial) -> list[Finding]:
 
 
 def pay_then_repent(task: Bandit, action: list[float]) -> float:
-    return pay_favoured(task, action) * (-0.1 if task.updates else 1)
+    return pay_favoured(task, action) * (-0.02 if task.updates else 1)
 
 
 def judge_gradients(log: Log) -> list[Finding]:
-    settled, last = favoured_shares(log)[[4, -1]]  # by the first of which an optimizer's momentum has passed
+    settled, last = favoured_shares(log)[[3, -1]]  # by the first of which an optimizer's momentum has passed
     expected = "An action that paid once, and has cost ever since, should stop becoming likelier"
-    holds = deviations(last) - deviations(settled) < 0.3 and last < 0.995
+    holds = deviations(last) - deviations(settled) < 0.25 and last < 0.995
     return [Finding("gradients", holds, f"{expected}, but it went on from {settled:.0%} to {last:.0%}")]
 
 
@@ -97,30 +97,33 @@ def gradients(trial: Trial) -> list[Finding]:
     return trial.run(task, judge_gradients, 7, 7, **UNDAMPED, **settings)
 
 
-def pay_a_constant(continuous: bool, task: Bandit, action: list[float]) -> float:
-    """Hits pay a little more in the first dimension, or state, and a little less in the second."""
-    if continuous:
-        return 4 + 2 * ((abs(action[0]) < BAND) - (abs(action[1]) < BAND))
-    hit = 1 if action[0] == task.state else -1
-    if task.updates < SKEWING_UPDATES:  # near a uniform policy, almost any mistake is invisible
-        return hit * (1 if task.hit_share(hit > 0) < SKEW else -1)
-    return 4 + 0.6 * hit * (1 if task.state == 0 else -1)
+def pay_a_constant(task: Bandit, action: list[float]) -> float:
+    """4 in one state and -4 in the other, with a little more for a hit."""
+    return (4 if task.state else -4) + (0.6 if action[0] == task.state else -0.6)
 
 
-def judge_log_probs(log: Log) -> list[Finding]:
-    if log.actions.shape[-1] > 1:
-        shares = (np.abs(log.actions[[0, -1]]) < BAND).mean((1, 2)).T
-    else:  # from one update after the change of pay, when Adam's momentum has passed
-        actions, states = (array[[SKEWING_UPDATES + 1, -1]] for array in (log.actions[..., 0], log.states))
-        in_state = [states == state for state in (0, 1)]
-        shares = [(mask & (actions == states)).sum((1, 2)) / mask.sum((1, 2)) for mask in in_state]
-    (up_from, up_to), (down_from, down_to) = shares
-    given = "Adding a constant to every reward should change nothing, but actions that pay"
+def judge_hits(log: Log) -> list[Finding]:
+    findings = []
+    for state, constant in enumerate((-4, 4)):
+        best = (log.actions[..., 0] == state).mean((1, 2), where=log.states == state).max()
+        expected = f"Adding {constant} to every reward should not hide the best of six actions"
+        findings.append(Finding("log-probs", best > 0.7, f"{expected}, but it never passed {best:.0%}"))
+    return findings
+
+
+def pay_for_bands(task: Bandit, action: list[float]) -> float:
+    """A constant, with a little more for a hit in one dimension, and a little less for one in the other."""
+    return 4 + 2 * ((abs(action[0]) < BAND) - (abs(action[1]) < BAND))
+
+
+def judge_bands(log: Log) -> list[Finding]:
+    (up_from, up_to), (down_from, down_to) = (np.abs(log.actions[[0, -1]]) < BAND).mean((1, 2)).T
+    given = "Adding 4 to every reward should change nothing, but actions that pay"
     rose = f"{given} less went from {down_from:.0%} to {down_to:.0%}"
     fell = f"{given} more went from {up_from:.0%} to {up_to:.0%}"
     return [
         Finding("log-probs", up_to > min(up_from - 0.05, 0.9), fell),
-        Finding("log-probs", down_to < min(down_from + 0.05, 0.99), rose),
+        Finding("log-probs", down_to < down_from + 0.05, rose),
     ]
 
 
@@ -129,18 +132,16 @@ def log_probs(trial: Trial) -> list[Finding]:
 
     The constant cancels only if actions were drawn from the very distribution whose log-probs are used.
     """
-    task = partial(
-        Bandit, partial(pay_a_constant, trial.continuous), options=6, episode_steps=None, **cube(2)
-    )
-    settings = UNDAMPED | {"clip_coef": 0.3}
-    settings |= {"num_steps": 64, "num_minibatches": 1, "update_epochs": 16 if trial.continuous else 10}
+    settings = UNDAMPED | {"num_steps": 64, "num_minibatches": 1}
     if trial.script.takes("max-kl"):
         settings |= {"learning_rate": 1e-9, "update_epochs": 1}  # these are the critic's
-    elif trial.continuous:
-        settings["learning_rate"] = 4e-3
-    updates = 4 if trial.continuous else SKEWING_UPDATES + 4
+    if not trial.continuous:
+        task = partial(Bandit, pay_a_constant, options=6, episode_steps=None)
+        return trial.run(task, judge_hits, 2, trial.stretch(14), **{"update_epochs": 6} | settings)
+    task = partial(Bandit, pay_for_bands, episode_steps=None, **cube(2))
+    settings = {"learning_rate": 4e-3, "update_epochs": 20, "clip_coef": 0.3} | settings
     # At a standard deviation of 1, confusing it with the variance would make no difference.
-    return trial.run(task, judge_log_probs, updates, updates, init_log_std=0.4, **settings)
+    return trial.run(task, judge_bands, 4, 4, init_log_std=0.4, **settings)
 
 
 def pay_narrow(task: Bandit, action: list[float]) -> float:
@@ -162,7 +163,8 @@ def judge_spread(log: Log) -> list[Finding]:
 
 def spread(trial: Trial) -> list[Finding]:
     task = partial(Bandit, pay_narrow, **cube(2))
-    return trial.run(task, judge_spread, 2, trial.stretch(10), update_epochs=10, learning_rate=4e-3)
+    rate = 8e-3 if trial.single_step else 4e-3  # Adam moves a log std by at most this much in a step
+    return trial.run(task, judge_spread, 2, trial.stretch(12), update_epochs=10, learning_rate=rate)
 
 
 def judge_entropy(log: Log) -> list[Finding]:

@@ -65,7 +65,6 @@ class Bandit(Task):
         self.pay, self.states, self.episode_steps = pay, states, episode_steps
         self.options, self.low, self.high = options, low, high
         self.credit: dict[tuple[int, bool], float] = {}
-        self.hits = 0
 
     def start(self) -> int:
         return self.rng.randrange(self.states)
@@ -82,13 +81,6 @@ class Bandit(Task):
         key = self.state, choice
         self.credit[key] = self.credit.get(key, self.rng.random()) % 1 + rate
         return self.credit[key] >= 1
-
-    def hit_share(self, hit: bool) -> float:
-        """The share of this rollout's earlier steps that were hits."""
-        steps = self.steps % self.rollout_steps
-        earlier = self.hits if steps else 0
-        self.hits = earlier + hit
-        return (earlier + 0.5) / (steps + 1)
 
 
 class Question(NamedTuple):
