@@ -30,6 +30,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
 from importlib import import_module, metadata, util
 from itertools import chain, pairwise
 from operator import attrgetter
@@ -347,7 +348,7 @@ class RunningMoments:
     """The mean and variance of every row seen so far."""
 
     def __init__(self, *shape: int) -> None:
-        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), np.float64(1e-4)
+        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
 
     def update(self, rows: np.ndarray) -> None:
         self.count += len(rows)
@@ -361,7 +362,8 @@ class RunningMoments:
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in vars(self).items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.mean, self.var, self.count = (state[name].cpu().numpy()[()] for name in vars(self))
+        self.mean, self.var = state["mean"].cpu().numpy(), state["var"].cpu().numpy()
+        self.count = state["count"].item()
 
 
 class Policy(nn.Module):
@@ -542,6 +544,7 @@ def build(kind: str, parts: Any = (), **fields: Any) -> gym.Space:
 SCRIPT, FORMAT_VERSION = "ppo_continuous", 3  # in checkpoints, so that a renamed copy still opens them
 linecache.checkcache(FILE := train.__code__.co_filename)
 SOURCE = "".join(linecache.getlines(FILE))  # read now, since the file may be edited while it runs
+CUT_NOTE = "note: episodes are cut at 10000 steps; set a limit with --env-kwargs max_episode_steps N"
 
 
 class RunError(Exception):
@@ -557,14 +560,16 @@ def check_finite(values: Any, what: str, step: int | None = None) -> np.ndarray:
     array = np.asarray(values)  # a NaN fails both tests, and the quick one nearly always settles it
     if float(np.vdot(array, array)) < 1e38 or float(np.abs(array).max()) < 3.4e38:
         return array
-    raise RunError(f"{what} is NaN, infinite or too large" + ("" if step is None else f" at step {step}"))
+    fault = "too large for float32" if np.isfinite(array).all() else "NaN or infinite"
+    raise RunError(f"{what} is {fault}" + ("" if step is None else f" at step {step}"))
 
 
 def check_settings(args: Args) -> None:
     def check(names: str, rule: str, holds: Callable[[float], bool]) -> None:
-        for name, value in ((name, vars(args).get(name)) for name in names.split()):
-            is_valid = value is None or all(holds(x) and x < 2**63 for x in np.ravel(value).tolist())
-            require(is_valid, f"--{name.replace('_', '-')} must be finite and {rule}, not {value}")
+        for name in names.split():
+            for x in np.ravel([] if vars(args).get(name) is None else vars(args)[name]).tolist():
+                require(x < 2**63, f"--{name.replace('_', '-')} must be finite and under 2^63, not {x}")
+                require(holds(x), f"--{name.replace('_', '-')} must be {rule}, not {x}")
 
     check("gamma gae_lambda", "between 0 and 1", lambda x: 0 <= x <= 1)
     check("init_log_std", "between -40 and 40", lambda x: abs(x) < 40)
@@ -573,11 +578,11 @@ def check_settings(args: Args) -> None:
     check("total_timesteps num_envs num_steps hidden_sizes num_threads adam_eps", "positive", lambda x: x > 0)
     check("update_epochs num_minibatches max_grad_norm", "positive", lambda x: x > 0)
     check("clip_coef vf_clip_coef target_kl", "positive", lambda x: x > 0)
-    size = args.num_envs * args.num_steps
+    size, budget = args.num_envs * args.num_steps, args.total_timesteps
     batch = f"one batch, --num-envs {args.num_envs} x --num-steps {args.num_steps} = {size} steps"
-    require(args.total_timesteps >= size, f"--total-timesteps is less than {batch}")
-    # A lone advantage would be standardized to 0.
-    require(size >= (1 + args.norm_adv) * args.num_minibatches, f"--num-minibatches is too many for {batch}")
+    require(budget >= size, f"--total-timesteps {budget:.0f} is less than {batch}")
+    rows = size // args.num_minibatches  # a lone advantage would be standardized to 0
+    require(rows > args.norm_adv, f"{batch}, is too few for --num-minibatches {args.num_minibatches}")
 
 
 def extras(needed_for: str = "") -> Any:
@@ -667,7 +672,7 @@ class Run:
             if kind is not RunError:  # on the way to a NaN, the latest weights are suspect
                 self.save()
         if not self.args.quiet:
-            print(f"\nThe run is in {self.folder}")
+            print("\n" * sys.stdout.isatty() + f"The run is in {self.folder}")
 
     def lock(self) -> None:
         if sys.platform != "win32":
@@ -676,7 +681,8 @@ class Run:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:  # some network file systems have no locks, which must not stop us
-                require(type(error) is not BlockingIOError, f"another process is training in {self.folder}")
+                is_held = isinstance(error, BlockingIOError)
+                require(not is_held, f"another process is still training in {self.folder}")
 
     def write_first_files(self) -> None:
         libraries = {"torch", "gymnasium", "numpy", "tensorboard", "tyro", "mujoco", "ale_py"}
@@ -720,11 +726,15 @@ class Run:
             with suppress(PermissionError):  # Windows cannot replace a file that is open: try again later
                 self.save()
         if not self.args.quiet and (now >= self.show_time or step >= self.budget):
-            pause, end = (0.2, "\r") if sys.stdout.isatty() else (10, "\n")
-            self.show_time, score = now + pause, float(np.mean(self.returns or np.nan))
-            line = f"{step / self.budget:4.0%}  {max(self.budget - step, 0) / speed / 60:.1f} min left"
-            line += f"  return {score:.5g}  {speed:.0f} steps/s  approx-KL {diagnostics['approx_kl']:.2g}"
-            print(f"{line:79}", end=end, flush=True)
+            self.show_time = now + (0.2 if sys.stdout.isatty() else 10)
+            self.show_progress(step, speed, diagnostics)
+
+    def show_progress(self, step: int, speed: float, diagnostics: dict[str, float]) -> None:
+        time_left = timedelta(seconds=round(max(self.budget - step, 0) / speed))
+        score = f"{np.mean(self.returns):.4g}" if self.returns else "-"
+        line = f"{min(step / self.budget, 1):4.0%}  {time_left} left  return {score}  {speed:.0f} steps/s"
+        line += f"  approx-KL {diagnostics['approx_kl']:.2g}  clip {diagnostics['clipfrac']:.2f}"
+        print(f"\r{line:79.79}" if sys.stdout.isatty() else f"{line}\n", end="", flush=True)
 
     def take_snapshot(self, step: int) -> None:
         """Serialize the state between updates, so that an interrupt at any moment has a whole one to save."""
@@ -772,7 +782,7 @@ def measure(policy: Policy, args: Args, step: int, seeds: Any = None) -> dict[st
             cut += not (terminated or truncated)
     mean, std = np.mean(returns).item(), np.std(returns).item()
     if cut:
-        print("note: episodes are cut at 10000 steps; set --env-kwargs max_episode_steps N", file=sys.stderr)
+        print(CUT_NOTE, file=sys.stderr)
     if not args.quiet:
         print(f"Evaluation: return {mean:.5g} +/- {std:.3g} over {len(returns)} episodes")
     result = {"mean_return": mean, "std_return": std, "returns": returns, "cut_episodes": cut}
@@ -786,7 +796,8 @@ def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
         checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         version, script = int(checkpoint["format_version"]), checkpoint["script"]
     except Exception as error:  # damaged files raise errors of every type
-        raise RunError(f"{path} is missing, truncated, damaged or not a checkpoint of ours") from error
+        fault = "truncated, damaged or not a checkpoint of this project" if path.exists() else "missing"
+        raise RunError(f"{path} is {fault}") from error
     require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than this script's: upgrade it")
     require(script == SCRIPT, f"{path} was written by {script}.py, and this is {SCRIPT}.py")
     return checkpoint

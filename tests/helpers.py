@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -121,6 +122,12 @@ def rollout(script, *args, **kwargs):
     return SimpleNamespace(args=args, buffer=buffer, batch=batch, **parts)
 
 
+def update_on(batch, script, agent, optimizer, *arguments):
+    """PPO's real update, on a batch that the test has made up."""
+    with mock.patch.object(script, "make_batch", return_value=batch):
+        return script.update(agent, optimizer, None, *arguments)
+
+
 def spy(monkeypatch, owner, name):
     """Let a function run as usual, and return the growing list of its (arguments, result)."""
     calls, original = [], getattr(owner, name)
@@ -166,7 +173,7 @@ def logged(tag, folder="run"):
 
 
 def contents(folder="run"):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    return {p.relative_to(folder).as_posix(): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
 
 
 def wait_for(condition, seconds=120):

@@ -72,7 +72,7 @@ def test_there_is_no_filler_step(script):
 def test_a_final_observation_is_normalized_but_not_counted(script):
     raw = rollout(script, "Noise", num_steps=8, norm_obs=False).buffer
     run = rollout(script, "Noise", num_steps=8, norm_obs=True)
-    moments = run.envs.normalizers["obs"]
+    moments = run.policy.moments
     assert moments.count == approx(2 * 9 + 1e-4)
     assert run.buffer.next_obs[7] == approx((raw.next_obs[7] - moments.mean) / np.sqrt(moments.var), abs=1e-5)
     assert not np.allclose(run.buffer.next_obs[7], run.envs.obs)
@@ -96,16 +96,16 @@ def test_rollouts_that_finish_no_episode_log_no_nan(script, capsys):
 def test_evaluation_cuts_an_endless_episode_and_says_how_to_set_a_limit(capsys):
     train(ppo, "Probe", eval_episodes=1)
     assert json.loads(Path("run/eval.json").read_text())["returns"] == [10_000]
+    assert json.loads(Path("run/eval.json").read_text())["cut_episodes"] == 1
     assert "cut at 10000 steps; set a limit with --env-kwargs max_episode_steps" in capsys.readouterr().err
     ppo.evaluate("run", env_kwargs={"max_episode_steps": 7})
     assert json.loads(Path("run/eval-other.json").read_text())["returns"] == [7] * 10
     assert capsys.readouterr().err == ""
 
 
-def test_reinforce_cuts_endless_episodes_while_it_collects(capsys, monkeypatch):
-    monkeypatch.setattr(reinforce, "EPISODE_CAP", 10)  # the goal is 13 steps away
-    train(reinforce, env_id="CliffWalking-v1")
-    assert {length for _, _, length in episodes()} == {10}
+def test_reinforce_cuts_endless_episodes_while_it_collects(capsys):
+    train(reinforce, "Probe", hidden_sizes=(2,), total_timesteps=10_001)
+    assert episodes() == [(10_000, 10_000, 10_000), (20_000, 10_000, 10_000)]
     assert capsys.readouterr().err.count("max_episode_steps") == 1
 
 

@@ -13,7 +13,7 @@ import dppo
 import ppo
 import ppo_atari
 import ppo_continuous
-from helpers import ALL_PPO, MLP_PPO, checkpoint, each, flat, logged, rollout, small_args, spy, train
+from helpers import ALL_PPO, MLP_PPO, checkpoint, each, flat, logged, rollout, spy, train, update_on
 
 every_ppo = each(*MLP_PPO, ppo_atari)
 
@@ -63,10 +63,11 @@ def test_detail_04_learning_rate_annealing(script, on, fractions):
 
 
 @every_ppo
-def test_detail_05_gae(script):
+def test_detail_05_gae(script, monkeypatch):
     run = rollout(script, num_envs=1, num_steps=2, num_minibatches=1, gamma=0.5, gae_lambda=0.5)
-    run.buffer.rewards[:, 0], run.buffer.values[:, 0], run.buffer.next_values[:, 0] = [1, 2], [3, 4], [4, 8]
-    batch = script.make_batch(run.buffer, run.args)
+    run.buffer.rewards[:, 0], values = [1, 2], iter(torch.tensor([[3.0, 4], [4, 8]]))
+    monkeypatch.setattr(run.agent, "value", lambda _: next(values))  # of the observations, then of the next
+    batch = script.make_batch(run.agent, run.buffer, run.args)
     assert batch.advantages.tolist() == [0 + 0.25 * 2, 2]
     assert batch.returns.tolist() == [3.5, 6]
 
@@ -75,7 +76,7 @@ def test_detail_05_gae(script):
 def test_detail_06_minibatches(script, monkeypatch):
     run = rollout(script, num_envs=1, num_steps=13, num_minibatches=4, update_epochs=2)
     calls = spy(monkeypatch, script, "ppo_loss")
-    script.update(run.agent, run.optimizer, run.batch._replace(returns=torch.arange(13.0)), 0.2, run.args)
+    update_on(run.batch._replace(returns=torch.arange(13.0)), script, run.agent, run.optimizer, 0.2, run.args)
     used = [arguments[1].returns.tolist() for arguments, _ in calls]
     first, second = sum(used[:4], []), sum(used[4:], [])
     assert [len(rows) for rows in used] == [4, 3, 3, 3] * 2
@@ -125,7 +126,7 @@ def test_detail_11_gradient_clipping(script):
     batch, parameters = run.batch._replace(returns=run.batch.returns + 100), list(run.agent.parameters())
     gradient = flat(torch.autograd.grad(loss_of(script, run, batch)[0], parameters))
     before = flat(parameters)
-    script.update(run.agent, torch.optim.SGD(parameters, lr=1), batch, 0.2, run.args)
+    update_on(batch, script, run.agent, torch.optim.SGD(parameters, lr=1), 0.2, run.args)
     assert gradient.norm() > 5
     assert (before - flat(parameters) - 0.5 * gradient / gradient.norm()).norm() < 1e-3
 
@@ -135,8 +136,8 @@ def test_detail_12_diagnostics(script):
     run = rollout(script, num_steps=2, num_minibatches=2)
     ratio = np.array([0.5, 0.9, 1.1, 3.0], np.float32)
     batch = with_ratio(run.batch, ratio)._replace(returns=torch.tensor([0.0, 2, 4, 6]))
-    batch = batch._replace(old_values=batch.returns / 2)
-    result = script.update(run.agent, torch.optim.SGD(run.agent.parameters(), lr=0), batch, 0.2, run.args)
+    batch = batch._replace(old_values=batch.returns / 2, advantages=batch.returns / 2)
+    result = update_on(batch, script, run.agent, torch.optim.SGD(run.agent.parameters(), lr=0), 0.2, run.args)
     assert result["approx_kl"] == approx(np.mean(ratio - 1 - np.log(ratio)), rel=1e-4)
     assert result["old_approx_kl"] == approx(-np.log(ratio).mean(), rel=1e-4)
     assert result["clipfrac"] == 0.5
@@ -198,13 +199,13 @@ def test_detail_28_observation_normalization(script):
     for t in range(1, 7):
         seen = raw.obs[: t + 1].reshape(-1, 2)
         assert run.buffer.obs[t] == approx((raw.obs[t] - seen.mean(0)) / seen.std(0), abs=5e-3)
-    assert run.envs.normalizers["obs"].count == approx(2 * 8 + 1e-4)
+    assert run.policy.moments.count == approx(2 * 8 + 1e-4)
 
 
 @each(*MLP_PPO)
 def test_detail_29_observation_clipping(script):
-    translator = script.Translator(small_args(script, "Noise", norm_obs=True))
-    assert translator.to_inputs(np.array([[1e3, -1e3]])).tolist() == [[10, -10]]
+    policy = rollout(script, "Noise", norm_obs=True).policy
+    assert policy.to_inputs(np.array([[1e3, -1e3]])).tolist() == [[10, -10]]
 
 
 @each(*MLP_PPO)
@@ -242,7 +243,7 @@ def test_detail_32_multi_discrete_actions():
 @each(ppo_continuous, dppo)
 @pytest.mark.parametrize("on, expected", [(True, [100, 150, 175, 200]), (False, [100, 100, 100, 100])])
 def test_departure_action_bounds(script, on, expected):
-    translator = script.Translator(small_args(script, "Target", {"kind": "far_bounds"}, rescale_actions=on))
-    assert translator.to_env_actions(np.array([[-1], [0], [0.5], [3]])).flatten().tolist() == expected
-    translator = script.Translator(small_args(script, "Target", {"kind": "half_open"}, rescale_actions=on))
-    assert translator.to_env_actions(np.array([[-3.0, -3], [7, 0.5]])).tolist() == [[0, -1], [7, 0.5]]
+    policy = rollout(script, "Target", {"kind": "far_bounds"}, rescale_actions=on).policy
+    assert policy.to_env_actions(np.array([[-1], [0], [0.5], [3]])).flatten().tolist() == expected
+    policy = rollout(script, "Target", {"kind": "half_open"}, rescale_actions=on).policy
+    assert policy.to_env_actions(np.array([[-3.0, -3], [7, 0.5]])).tolist() == [[0, -1], [7, 0.5]]

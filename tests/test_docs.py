@@ -11,6 +11,7 @@ import pytest
 import ppo
 import ppo_atari
 from helpers import ALL, ROOT, TESTS, Command, checkpoint, train, wait_for
+from onefile_rl.extras.values import flag
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -32,7 +33,7 @@ def test_the_own_env_walk_through():
     assert training.wait().status == 130 and 0 < checkpoint("runs/corridor")["global_step"] < 99_840
     outputs = [Command(*words).succeeds().stdout for words in others]
     assert checkpoint("runs/corridor")["global_step"] == 109_568
-    assert "return -7.0 +/- 0.0" in outputs[2] and checkpoint("runs/tuned")["global_step"] == 2048
+    assert "return -7 +/- 0 " in outputs[2] and checkpoint("runs/tuned")["global_step"] == 2048
     here = "import sys; sys.path.insert(0, '.')"
     assert Command("load.py", setup=here).succeeds().stdout == "reached the end: True\n"
 
@@ -56,12 +57,12 @@ def test_links_and_flags_exist(page):
     text = page.read_text()
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
-    known = {ppo.flag(name) for script in ALL for name in vars(script.Args())}
+    known = {flag(name) for script in ALL for name in vars(script.Args())}
     known |= {"--cuda", "--help", "--node-rank", "--master-addr", "--max-restarts", "--check"}
     tools = "".join(
         path.read_text() for path in [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("onefile_rl/**/*.py")]
     )
-    known |= {ppo.flag(name) for name in re.findall(r"^    (\w+): ", tools, re.MULTILINE)}
+    known |= {flag(name) for name in re.findall(r"^    (\w+): ", tools, re.MULTILINE)}
     assert {name.replace("--no-", "--") for name in re.findall(r"`(--[\w-]+)", text)} <= known
 
 

@@ -133,7 +133,7 @@ def test_a_bad_checkpoint_is_named_and_left_alone():
         (lambda: path.write_bytes(b""), "truncated"),
         (lambda: torch.save(good | {"extra": Payload()}, path), "not a checkpoint of this project"),
         (lambda: torch.save(good | {"script": "other"}, path), "written by other.py"),
-        (lambda: torch.save(good | {"format_version": 3}, path), "format 3, newer"),
+        (lambda: torch.save(good | {"format_version": 4}, path), "format 4, newer"),
     ]:
         spoil()
         before = contents()
@@ -152,7 +152,7 @@ def test_a_full_disk_keeps_the_previous_checkpoint():
     train(ppo)
     before = contents()["checkpoint.pt"]
     no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
-    Command(ppo, "--resume", "run", "--total-timesteps", 256, setup=no_room).is_refused("checkpoint.pt")
+    Command(ppo, "--resume", "run", "--total-timesteps", 256, setup=no_room).is_refused("cannot write run")
     assert contents()["checkpoint.pt"] == before and "checkpoint.pt.tmp" not in contents()
 
 

@@ -15,7 +15,9 @@ from pytest import approx
 import ppo_general
 from helpers import ALL, TESTS, checkpoint, curves, episodes, flat, saved_weights
 
-FIXTURES = [(script, 2) for script in ALL] + [(script, 1) for script in ALL if script is not ppo_general]
+FIXTURES = [
+    (script, version) for version in (1, 2, 3) for script in ALL if (script, version) != (ppo_general, 1)
+]
 
 
 def unpack(script, version):

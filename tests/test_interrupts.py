@@ -47,7 +47,7 @@ MOMENTS = {
     "first rollout": die_in("envs.Probe.step", 10),
     "later rollout": die_in("envs.Probe.step", 300),
     "update": die_in("torch.nn.utils.clip_grad_norm_", 7),
-    "logged but not saved": die_in("torch.utils.tensorboard.SummaryWriter.flush", 3),
+    "logged but not saved": die_in("torch.utils.tensorboard.SummaryWriter.add_scalar", 400),
     "just saved": die_in("os.replace", 6),
     # The kernel kills the process when the checkpoint, grown by Adam's state, is partly written.
     "mid-write": "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n"

@@ -95,7 +95,6 @@ def test_a_policy_refuses_what_is_no_observation(obs):
 @pytest.mark.parametrize(
     "script, probe, settings, advice",
     [
-        (ppo, "Noise", {"wrappers": ("gymnasium.wrappers:NormalizeObservation",)}, "--norm-obs is saved"),
         (ppo, "Bandit", {"env_kwargs": {"prize": 1e5}}, "--norm-reward scales"),
         (ppo, "Noise", {"wrappers": ("test_odd_envs:shrunk",)}, "--norm-obs scales"),
         (reinforce, "Noise", {"wrappers": ("test_odd_envs:shrunk",), "norm_obs": False}, "--norm-obs scales"),
@@ -107,6 +106,13 @@ def test_what_would_keep_a_run_from_learning_gets_one_notice(script, probe, sett
     train(script, probe, **settings)
     (line,) = capsys.readouterr().err.splitlines()
     assert advice in line
+
+
+@each(*MLP)
+def test_statistics_that_no_checkpoint_would_hold_are_refused(script):
+    with pytest.raises(script.RunError, match="NormalizeObservation.*--norm-obs"):
+        train(script, "Noise", wrappers=("gymnasium.wrappers:NormalizeObservation", "test_odd_envs:shrunk"))
+    assert os.listdir() == []
 
 
 def shrunk(env):
@@ -141,9 +147,10 @@ def test_async_workers_draw_their_own_repeatable_global_streams():
     ],
 )
 def test_a_failed_async_worker_is_named_and_none_is_left(method, fault, cause):
-    patience = "ppo._WORKER_PATIENCE = 1" if fault == "hang" else ""
+    patience = "processes.PATIENCE = 1" if fault == "hang" else ""
     with open("start.py", "w") as file:
-        file.write(f"import multiprocessing, ppo\n{patience}\nif __name__ == '__main__':\n")
+        file.write(f"import multiprocessing, ppo\nfrom onefile_rl.extras import processes\n{patience}\n")
+        file.write("if __name__ == '__main__':\n")
         file.write(f"    multiprocessing.set_start_method({method!r})\n    ppo.main()\n")
     words = flags(ppo, "Faulty", {"fault": fault, "at": 70}, async_envs=True, num_envs=1, num_steps=64)
     command = Command(os.path.abspath("start.py"), *words).wait()

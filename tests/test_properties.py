@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-import envs
 import ppo
 import reinforce
 from helpers import episodes
+from onefile_rl.extras.growing_logs import GrowingLogs
 
 seeds, fractions = st.integers(0, 2**32 - 1), st.floats(0, 1)
 
@@ -26,9 +26,7 @@ def test_gae_equals_its_defining_sum(seed, steps, gamma, lam, bootstrap):
     generator = np.random.default_rng(seed)
     rewards, values, next_values = generator.normal(size=(3, steps, 2))
     terminated, truncated = generator.random((2, steps, 2)) < 0.2
-    buffer = SimpleNamespace(
-        rewards=rewards, values=values, next_values=next_values, terminated=terminated, truncated=truncated
-    )
+    buffer = SimpleNamespace(rewards=rewards, terminated=terminated, truncated=truncated)
     expected = np.zeros((steps, 2))
     for start, env in np.ndindex(steps, 2):
         for t in range(start, steps):
@@ -38,7 +36,7 @@ def test_gae_equals_its_defining_sum(seed, steps, gamma, lam, bootstrap):
             if terminated[t, env] or truncated[t, env]:
                 break
     args = ppo.Args(gamma=gamma, gae_lambda=lam, bootstrap_timeouts=bootstrap)
-    assert ppo.compute_gae(buffer, args) == approx(expected)
+    assert ppo.compute_gae(buffer, values, next_values, args) == approx(expected)
 
 
 @given(seed=seeds, sizes=st.lists(st.integers(1, 9), min_size=1, max_size=12), offset=st.floats(-1e6, 1e6))
@@ -103,7 +101,7 @@ def test_resuming_keeps_the_rows_up_to_the_step_however_they_were_saved(
     text = io.StringIO()
     csv.writer(text, **style).writerows([row[i] for i in order] for row in table)
     Path("episodes.csv").write_bytes((start + text.getvalue().rstrip("" if ends_line else "\r\n")).encode())
-    ppo.open_episode_log(Path("episodes.csv"), step).close()
+    GrowingLogs(ppo, Path()).rewind(step)
     assert episodes(".") == [row for row in rows if row[0] <= step]
 
 
@@ -123,10 +121,8 @@ nested_spaces = st.recursive(
 
 @given(space=nested_spaces, seed=seeds)
 def test_a_nested_space_survives_being_saved_and_its_observations_being_flattened(space, seed):
-    rebuilt = ppo._build_space(json.loads(json.dumps(ppo._describe_space(space))))
+    rebuilt = ppo.build(**json.loads(json.dumps(ppo.describe(space))))
     assert rebuilt == space
-    env = envs.Probe()
-    env.observation_space = rebuilt
     space.seed(seed)
     obs = space.sample()
-    assert data_equivalence(spaces.unflatten(space, ppo.FlatEnv(env).flatten(obs)), obs, exact=True)
+    assert data_equivalence(spaces.unflatten(space, ppo.flatten(rebuilt, obs)), obs, exact=True)

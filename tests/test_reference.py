@@ -2,6 +2,9 @@
 
 import math
 import re
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +16,8 @@ import ppo
 import ppo_atari
 import ppo_continuous
 import trpo
-from helpers import ALL_PPO, TESTS, VECTORIZED, each, flat, small_args
+from helpers import ALL_PPO, TESTS, VECTORIZED, each, flat, small_args, update_on
+from onefile_rl.extras.compiling import Compiler
 
 
 def load(name):
@@ -44,7 +48,7 @@ def update_once(script, agent, data, obs, actions, compile=False):
     """Run the real update with a step size of 0, which leaves the clipped gradient to inspect."""
     settings = {name: float(data[name]) for name in ("ent_coef", "vf_coef", "max_grad_norm")}
     settings |= {"objective": "clip"} if script is dppo else {"compile": compile}
-    args = script.prepare(script.Args(num_minibatches=1, update_epochs=1, device="cpu", **settings))
+    args = script.Args(num_minibatches=1, update_epochs=1, device="cpu", **settings)
     old_log_probs, old_values, returns = (
         torch.tensor(data[k]) for k in ("old_log_probs", "old_values", "returns")
     )
@@ -53,7 +57,12 @@ def update_once(script, agent, data, obs, actions, compile=False):
     if script is dppo:
         columns, coefficients = [*columns, actions, actions], [*coefficients, 0.0]
     optimizer = torch.optim.SGD(agent.parameters(), lr=0)
-    diagnostics = script.update(agent, optimizer, script.Batch(*columns), *coefficients, args)
+    with ExitStack() as stack:
+        if compile:
+            compiler = stack.enter_context(closing(Compiler(agent, optimizer, args)))
+            door = SimpleNamespace(compiled=lambda function, _: compiler.faster(function))
+            stack.enter_context(mock.patch.object(script, "extras", return_value=door))
+        diagnostics = update_on(script.Batch(*columns), script, agent, optimizer, *coefficients, args)
 
     log_probs, _, values = agent(obs, actions)[:3]
     assert_matches(log_probs, data["log_probs"])
@@ -110,25 +119,23 @@ def test_atari_losses_diagnostics_and_clipped_gradient(compile):
 @each(*ALL_PPO, trpo)
 def test_gae(script):
     data = load("gae")
-    buffer = script.RolloutBuffer(32, 4, *(["cpu"] if script is ppo_atari else [1, 1]))
-    buffer.rewards[:], buffer.terminated[:], buffer.values[:] = (
-        data["rewards"],
-        data["terminated"],
-        data["values"],
-    )
-    buffer.next_values[:] = np.vstack([data["values"][1:], data["last_values"]])
+    endings = {"terminated": data["terminated"].astype(bool), "truncated": np.zeros((32, 4), bool)}
+    buffer = SimpleNamespace(rewards=data["rewards"], **endings)
+    next_values = np.vstack([data["values"][1:], data["last_values"]])
     args = script.Args(gamma=float(data["gamma"]), gae_lambda=float(data["gae_lambda"]), device="cpu")
-    assert_matches(script.make_batch(buffer, args).returns, data["returns"])
+    assert_matches(
+        script.compute_gae(buffer, data["values"], next_values, args) + data["values"], data["returns"]
+    )
 
 
 @each(*VECTORIZED)
 def test_normalizers(script, monkeypatch):
     data = load("normalize")
     monkeypatch.setattr(envs.Replay, "recording", data)
-    monkeypatch.setattr(envs.Replay, "columns", iter([0, 0, 1, 2, 3]))  # the first env made is a trial
+    monkeypatch.setattr(envs.Replay, "columns", iter(range(4)))
     settings = {"num_envs": 4, "norm_obs": True, "norm_reward": True, "gamma": float(data["gamma"])}
-    replay = script.Envs(small_args(script, "Replay", **settings))
-    replay.start(0)
+    replay = script.Envs(args := small_args(script, "Replay", **settings))
+    replay.start(script.Policy(replay.obs_space, replay.action_space, args), 0)
     observations, rewards = [replay.obs], []
     for _ in data["rewards"]:
         rewards.append(replay.step(np.zeros((4, 1), int))[1])

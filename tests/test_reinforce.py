@@ -15,20 +15,14 @@ def gradient(agent, buffer, args):
 
 
 def test_the_policy_is_frozen_until_its_one_step(monkeypatch):
-    act, step, make_agent = (
-        reinforce.Agent.act,
-        torch.optim.Adam.step,
-        spy(monkeypatch, reinforce, "make_agent"),
-    )
-    batches = [[]]
+    env_step, step = reinforce.Envs.step, torch.optim.Adam.step
+    starts, batches = spy(monkeypatch, reinforce.Envs, "start"), [[]]
 
     def note_policy():
-        (translator, _), agent = make_agent[0]
-        batches[-1].append(
-            (*flat(agent.parameters()).tolist(), *translator.moments.mean, *translator.moments.var)
-        )
+        (((_, policy, _), _),) = starts
+        batches[-1].append((*flat(policy.parameters()).tolist(), *policy.moments.mean, *policy.moments.var))
 
-    monkeypatch.setattr(reinforce.Agent, "act", lambda *args: (note_policy(), act(*args))[1])
+    monkeypatch.setattr(reinforce.Envs, "step", lambda *args: (note_policy(), env_step(*args))[1])
     monkeypatch.setattr(
         torch.optim.Adam, "step", lambda adam: (note_policy(), batches.append([]), step(adam))
     )

@@ -1,6 +1,7 @@
 """What a researcher does with no edits: callbacks, periodic evaluation, wrappers, configs and policies."""
 
 import csv
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import flatdim
 from pytest import approx
 
 import envs
@@ -95,7 +97,7 @@ def test_a_run_stops_at_its_goal_and_prints_small_returns_with_their_digits(caps
     train(ppo, "Bandit", {"prize": 0.004}, eval_every=128, **settings)
     *earlier, (step, score) = evaluations()
     assert step == checkpoint()["global_step"] and score >= 0.0035 > max(score for _, score in earlier)
-    assert f"Evaluation: return {score:.3g} " in capsys.readouterr().out
+    assert f"Evaluation: return {score:.5g} " in capsys.readouterr().out
     with pytest.raises(ppo.RunError, match="--stop-at-return needs --eval-every"):
         train(ppo, stop_at_return=1)
 
@@ -117,7 +119,7 @@ def test_a_frame_stack_solves_a_memory_task_and_is_remembered():
 def test_other_packages_envs_work_from_the_command_line(env_id, wrappers, size):
     Command(ppo, *flags(ppo, env_id=env_id, wrappers=wrappers)).succeeds()
     Command(ppo, "--eval", "run", "--eval-episodes", 1).succeeds()
-    assert ppo.load_policy("run").translator.obs_size == size
+    assert flatdim(ppo.load_policy("run").obs_space) == size
 
 
 def test_a_factory_in_the_working_directory_is_remembered():
@@ -152,7 +154,7 @@ def test_a_strangers_folder_calls_no_code_of_its_choosing(settings, capsys):
     train(ppo, quiet=True)
     Path("run/shipped.py").write_text("import os\nos.mkdir('called')\n")
     torch.save(checkpoint() | {"args": checkpoint()["args"] | settings}, "run/checkpoint.pt")
-    Path("run/config.json").write_text(ppo.json.dumps(checkpoint()["args"]))
+    Path("run/config.json").write_text(json.dumps(checkpoint()["args"]))
     for words in (["--resume", "run"], ["--init-from", "run"], ["--config", "run/config.json"]):
         with pytest.raises(ppo.RunError, match="repeat the flag"):
             run_with(ppo, *words)
@@ -182,7 +184,7 @@ def test_json_arguments_reach_the_env_and_the_saved_run():
     kwargs = {"map_name": "None", "desc": '["SFF", "FFG"]'}
     run_with(ppo, *flags(ppo, env_id="FrozenLake-v1", env_kwargs=kwargs))
     assert checkpoint()["args"]["env_kwargs"] == {"map_name": None, "desc": ["SFF", "FFG"]}
-    assert ppo.evaluate("run").translator.obs_size == 6
+    assert flatdim(ppo.evaluate("run").obs_space) == 6
 
 
 @pytest.mark.parametrize("script, settings", [(ppo, {}), (ppo, {"async_envs": True}), (reinforce, {})])

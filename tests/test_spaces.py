@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, flatdim
 
 import dppo
 import envs
@@ -78,7 +78,7 @@ def test_env_kwargs_are_typed_and_remembered(word):
     kwargs = {"is_slippery": word, "map_name": "8x8"}
     Command(ppo, *flags(ppo, env_id="FrozenLake-v1", env_kwargs=kwargs)).succeeds()
     ppo.train(ppo.parse_args(["--resume", "run", "--total-timesteps", "512"]))
-    assert ppo.evaluate("run").translator.obs_size == 64
+    assert flatdim(ppo.evaluate("run").obs_space) == 64
     assert json.loads(Path("run/config.json").read_text())["env_kwargs"] == kwargs | {"is_slippery": False}
 
 
@@ -86,7 +86,7 @@ def test_env_kwargs_are_typed_and_remembered(word):
 def test_odd_infos_and_rewards_in_arrays_work_and_wrong_sizes_are_named(script):
     train(script, "Sloppy", eval_episodes=1)
     assert [score for _, score, _ in episodes()] == [1] * 128
-    with pytest.raises(script.RunError, match="observation has 2 numbers, but its space declares 1"):
+    with pytest.raises(script.RunError, match=r"does not fit its space, Box.*\(1,\).*\[0., 0.\]"):
         train(script, "Sloppy", {"obs_size": 2})
     with pytest.raises(script.RunError, match="reward must be one number"):
         train(script, "Sloppy", {"reward_size": 2})

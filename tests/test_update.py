@@ -17,7 +17,7 @@ def test_the_ratio_starts_at_one_and_then_moves_against_unchanged_stored_values(
     run = rollout(script, learning_rate=1e-2, update_epochs=4)
     stored = [column.clone() for column in run.batch]
     calls = spy(monkeypatch, script, "ppo_loss")
-    result = script.update(run.agent, run.optimizer, run.batch, 0.2, run.args)
+    result = script.update(run.agent, run.optimizer, run.buffer, 0.2, run.args)
     first, *later = [diagnostics for _, (_, diagnostics) in calls]
     assert first["approx_kl"] < 1e-10 and first["clipfrac"] == 0
     assert all(diagnostics["approx_kl"] > 1e-6 for diagnostics in later)
@@ -69,7 +69,7 @@ def test_recomputed_advantages_follow_the_critic_and_leave_the_stored_log_probs(
     stored = [column.clone() for column in run.batch]
     with torch.no_grad():
         run.agent.critic[-1].bias += 4
-    fresh = script.remake_batch(run.agent, run.buffer, run.args)
+    fresh = script.make_batch(run.agent, run.buffer, run.args)
     # Each δ gains γ · 4 - 4, except the last, whose episode has no next value.
     assert (fresh.advantages - run.batch.advantages).tolist() == approx([-2, -2, -2, -2, -4], abs=1e-5)
     assert (fresh.returns - run.batch.returns).tolist() == approx([2, 2, 2, 2, 0], abs=1e-5)

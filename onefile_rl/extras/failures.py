@@ -37,14 +37,14 @@ def explained(script: Script, args: Any, find_run: Callable[[], Run | None]) -> 
         if run and not args.resume:
             with suppress(OSError):
                 run.folder.rmdir()  # only if nothing was saved
-        if isinstance(error, BrokenPipeError) and not can_print():
+        if isinstance(error, OSError) and error.errno in (errno.EPIPE, errno.EIO) and not can_print("\n"):
+            if isinstance(error.__context__, SystemExit):  # the terminal closed, and its signal said so
+                raise error.__context__ from None
             raise SystemExit(141) from None  # as after `| head`, where other programs get SIGPIPE
         if cause := cause_of(error, args, run):
             raise CommandError(cause) from error
         if run and hasattr(run, "writer") and type(error) is not script.RunError:
-            with suppress(OSError):
-                print(f"To continue: {resume_command(script, run)}", flush=True)
-            can_print()
+            can_print(f"To continue: {resume_command(script, run)}\n")
         raise
 
 
@@ -68,10 +68,10 @@ def cause_of(error: BaseException, args: Any, run: Run | None) -> str | None:
     return None
 
 
-def can_print() -> bool:
-    """If nobody reads any more, discard what follows, or Python would complain as it exits."""
+def can_print(text: str) -> bool:
+    """Try to. If nobody reads any more, discard what follows, or Python would complain as it exits."""
     try:
-        print(flush=True)
+        print(text, end="", flush=True)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return False

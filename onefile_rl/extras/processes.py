@@ -56,11 +56,11 @@ class RemoteEnv:
     observation_space: gym.Space
     action_space: gym.Space
 
-    def __init__(self, number: int, serve: Callable[[Connection], None]) -> None:
+    def __init__(self, number: int, serve: Callable) -> None:
         self.number = number
         self.pipe, other_end = multiprocessing.Pipe()
         # Pickled by value, since a process that starts afresh cannot import a notebook's functions.
-        by_value = gym.vector.utils.CloudpickleWrapper(serve)  # type: ignore[arg-type]
+        by_value = gym.vector.utils.CloudpickleWrapper(serve)
         self.process = multiprocessing.Process(
             target=methodcaller("fn", other_end), args=[by_value], daemon=True
         )

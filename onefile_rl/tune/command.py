@@ -14,7 +14,6 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import ModuleType
 from typing import Any
 
 import tyro
@@ -89,7 +88,7 @@ def budget(args: Args, script: Script, fixed: dict[str, Any]) -> float:
         return float(read_json(job.folder / "config.json", "total_timesteps")["total_timesteps"])
 
 
-def best_settings(args: Args, script: ModuleType, run: dict[str, Any], tuned: list[str]) -> dict[str, Any]:
+def best_settings(args: Args, script: Script, run: dict[str, Any], tuned: list[str]) -> dict[str, Any]:
     """Of a run's settings: those that were tuned, then the others that a new run needs to learn alike."""
     defaults = script.plain(script.Args())
     config = config_in(args.script_words, script.SCRIPT)
