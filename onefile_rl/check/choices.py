@@ -107,13 +107,24 @@ def pay_match(task: Bandit, action: list[float]) -> float:
     )
 
 
+def judge_first_steps(log: Log) -> Finding:
+    states, actions = log.states[-1, :, ::EPISODE_STEPS], log.actions[-1, :, ::EPISODE_STEPS]
+    if actions.shape[-1] == 1:
+        share, least = (actions[..., 0] == states).mean(), 0.55
+    else:
+        share, least = (np.sign(actions) == SIGNS[states]).mean((0, 1)).max(), 0.75
+    expected = "An episode's first action should suit the observation that reset gave"
+    return Finding("alignment", share > least, f"{expected}, but did so {share:.0%} of the time")
+
+
 def judge_alignment(log: Log) -> list[Finding]:
     states, actions = log.states[-1].ravel(), log.actions[-1].reshape(log.states[-1].size, -1)
     expected = "Each of four states has its own best action, which the policy should learn"
     if actions.shape[1] == 1:
         worst = min((actions[states == state] == state).mean() for state in range(4))
         return [
-            Finding("alignment", worst > 0.7, f"{expected}, but in one it took it {worst:.0%} of the time")
+            Finding("alignment", worst > 0.7, f"{expected}, but in one it took it {worst:.0%} of the time"),
+            judge_first_steps(log),
         ]
 
     right = (np.sign(actions) == SIGNS[states]).mean(0)
@@ -125,6 +136,7 @@ def judge_alignment(log: Log) -> list[Finding]:
         Finding(
             "alignment", right.max() > 0.75, f"{expected}, but had its sign {right.max():.0%} of the time"
         ),
+        judge_first_steps(log),
         Finding(
             "dimensions", right.min() > 0.75, f"Each dimension should learn its sign, but they got {shares}"
         ),

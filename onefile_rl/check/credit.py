@@ -155,4 +155,5 @@ def rollout_end(trial: Trial) -> list[Finding]:
     expected = "On a rollout's last step, with γ = 0.5, reaching a state worth 4 more beats 0.8 now"
     judge = partial(grade, {1: ("rollout's end", expected)})
     least, most = trial.stretch(WARM_UP + 3), trial.stretch(WARM_UP + 12)
-    return trial.run(task, judge, least, most, gamma=0.5, gae_lambda=0.5, num_envs=48, num_steps=4)
+    sizes = {"num_envs": 48, "num_steps": 4}
+    return trial.run(task, judge, least, most, gamma=0.5, gae_lambda=0.5, max_kl=0.015, **sizes)

@@ -15,6 +15,7 @@ from onefile_rl.check.env_advice import training_command
 from onefile_rl.check.random_play import Episode, Player
 from onefile_rl.check.verdict import FAULTY, SOUND, print_row
 from onefile_rl.console import CommandError
+from onefile_rl.extras.making import make_env
 
 STEPS, SECONDS = 10_000, 3
 
@@ -27,9 +28,9 @@ def opened(env_id: str, words: list[str]) -> Iterator[gym.Env]:
     log = Path("MUJOCO_LOG.TXT")  # which some of MuJoCo's models write as they load
     had_log = log.exists()
     try:
-        with script.make_env(script.parse_args([f"--env-id={env_id}", *words])) as env:
+        with make_env(script, script.parse_args([f"--env-id={env_id}", *words])) as env:
             yield env
-    except script.RunError as error:
+    except (script.RunError, CommandError) as error:
         raise CommandError(str(error)) from error
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]

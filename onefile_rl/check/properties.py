@@ -25,7 +25,7 @@ PROPERTIES = {
     "alignment": Property(
         "observations, actions and rewards line up",
         "the next observation stored in place of the one acted on; rewards a step off; a column shuffled or "
-        "flattened on its own; probabilities used as logits",
+        "flattened on its own; the observation from a reset dropped; probabilities used as logits",
     ),
     "seeds": Property(
         "every env and episode gets its own random numbers",

@@ -22,7 +22,10 @@ from onefile_rl.console import cause_in
 
 ENV_ID = "CheckProbe-v0"
 PATIENCE = 300  # seconds for one run, which usually takes less than one
-SLOW_IMPORTS = ["torch", "torch._dynamo", "torch.utils.tensorboard", "tyro"]
+SLOW_IMPORTS = [
+    *("torch", "torch._dynamo", "torch.utils.tensorboard", "tyro", "typeguard", "numpy.ma"),
+    "onefile_rl.extras.door",
+]
 ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",  # a GPU would take longer to start than a probe takes to run
     "OMP_NUM_THREADS": "1",
@@ -54,7 +57,7 @@ def process_context() -> Any:
         multiprocessing.set_forkserver_preload(SLOW_IMPORTS)
         return multiprocessing.get_context("forkserver")
     for name in SLOW_IMPORTS:
-        with suppress(ImportError):  # the script may not need it
+        with suppress(Exception):  # if the script needs it, its own import will say what is wrong
             import_module(name)
     gc.freeze()  # or each run's collector would touch, and so copy, all of this memory
     return multiprocessing.get_context("fork")
