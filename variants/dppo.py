@@ -2,181 +2,164 @@
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.10", "gymnasium[mujoco]>=1.3", "numpy>=2", "tensorboard>=2.20", "tyro>=1.0"]
 # ///
-"""Distributed PPO (DPPO), for continuous actions. Read it as a diff against ppo_continuous.py.
+"""Distributed PPO (DPPO), for continuous actions: https://arxiv.org/abs/1707.02286
 
 Every worker acts in its own envs and computes its own gradient. The workers average their gradients
-before each step, so their weights never differ. By default the objective is not PPO's clipping but
-a KL penalty, whose weight adapts to hold each update's KL near a target.
+before each step, so their weights never differ. By default the objective is not PPO's clipping but a
+KL penalty, whose weight adapts to hold each update's KL near a target (section 4 of the PPO paper).
 
-Heess et al., 2017, https://arxiv.org/abs/1707.02286; the penalty is section 4 of
-https://arxiv.org/abs/1707.06347. "Detail N" marks a choice that comes from openai/baselines.
+Read it as a diff against ppo_continuous.py. "Detail N" marks a choice from openai/baselines.
 
     python variants/dppo.py
-    torchrun --standalone --nproc-per-node 2 variants/dppo.py --run-dir runs/cheetah
-    torchrun --standalone --nproc-per-node 2 variants/dppo.py --objective clip
-    torchrun --standalone --nproc-per-node 4 variants/dppo.py --resume runs/cheetah --total-timesteps 2e6
+    TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --rdzv-backend c10d --rdzv-conf store_type=file \\
+        --nproc-per-node 2 variants/dppo.py --objective clip --run-dir runs/cheetah
 """
 
-import ast
-import csv
-import hashlib
-import inspect
 import io
 import json
+import linecache
 import math
-import multiprocessing
 import os
 import random
 import re
-import shlex
-import shutil
 import signal
-import subprocess
 import sys
-import threading
 import time
-import tomllib
-import traceback
 import zipfile
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
-from copy import copy
-from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
-from difflib import get_close_matches
-from enum import Enum
-from functools import partial
-from importlib import import_module, metadata
-from importlib.util import find_spec
-from itertools import chain, count, pairwise
-from multiprocessing.connection import Connection
-from operator import attrgetter, itemgetter, methodcaller
+from importlib import import_module, metadata, util
+from itertools import chain, pairwise
+from operator import attrgetter, itemgetter
 from pathlib import Path
-from pkgutil import resolve_name
 from statistics import fmean
-from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, NoReturn, Self, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.distributed as dist
 import tyro
-from gymnasium.envs.registration import EnvSpec
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
+from gymnasium import spaces
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
+
 
 # ---- Settings ------------------------------------------------------------------------------------
-
-
 @dataclass(kw_only=True)
 class Args:
     # The task
     env_id: str = "HalfCheetah-v5"  # a Gymnasium id, or module:Name-v0 or module:callable for your own env
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # as in: g 9.8 hard true goal "[1, 2]"
-    wrappers: tuple[str, ...] = ()  # applied in order, as in: "gymnasium.wrappers:FrameStackObservation(4)"
     total_timesteps: float = 1_000_000  # env steps of all workers, rounded down to whole batches; 1e6 works
     seed: int = 1  # the same seed repeats a CPU run exactly
 
     # Collecting
-    num_envs: int = 1  # envs of each worker, stepped side by side (detail 1)
-    num_steps: int = 2048  # steps of each env per rollout; a worker's batch is envs x steps (detail 1)
-    async_envs: bool = False  # step each env in its own process, which pays only for slow envs
-    norm_obs: bool = True  # standardize and clip observations (details 28, 29)
-    norm_reward: bool = True  # scale and clip rewards (details 30, 31)
-    rescale_actions: bool = True  # map [-1, 1] onto the env's bounds, instead of only clipping (detail 27)
-
-    # The networks
-    hidden_sizes: tuple[int, ...] = (64, 64)  # widths of the hidden layers (detail 13)
-    activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
-    ortho_init: bool = True  # start from orthogonal weights (detail 2)
-    init_log_std: float = 0.0  # log of the first policy's standard deviation (detail 24)
+    num_envs: int = 1  # envs of each worker, stepped side by side
+    num_steps: int = 2048  # steps of each env per rollout; a worker's batch is num-envs x num-steps
+    norm_obs: bool = True  # standardize and clip observations
+    norm_reward: bool = True  # scale and clip rewards
+    rescale_actions: bool = True  # map [-1, 1] onto the env's bounds, instead of only clipping
 
     # Learning
+    hidden_sizes: tuple[int, ...] = (64, 64)  # widths of the hidden layers
+    activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
+    ortho_init: bool = True  # start from orthogonal weights
+    init_log_std: float = 0.0  # log of the first policy's standard deviation
     learning_rate: float = 3e-4  # Adam's step size
-    anneal_lr: bool = True  # lower the learning rate linearly to 0 over the budget (detail 4)
-    adam_eps: float = 1e-5  # added to Adam's denominator (detail 3)
+    anneal_lr: bool = True  # lower the learning rate linearly to 0 over the budget
+    adam_eps: float = 1e-5  # added to Adam's denominator
     gamma: float = 0.99  # discount per step
-    gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the observed rewards (detail 5)
+    gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the observed rewards
     bootstrap_timeouts: bool = True  # at a time limit, count the value of the state reached
     recompute_advantages: bool = False  # before each epoch, which also re-centres the value clip
-    update_epochs: int = 10  # passes over each batch (detail 6)
-    num_minibatches: int = 32  # gradient steps per pass (detail 6)
-    norm_adv: bool = True  # standardize advantages in each minibatch (detail 7)
+    update_epochs: int = 10  # passes over each batch
+    num_minibatches: int = 32  # gradient steps per pass
+    norm_adv: bool = True  # standardize advantages in each minibatch
     objective: Literal["kl-penalty", "clip"] = "kl-penalty"  # what keeps an update small
     penalty_coef: float = 1.0  # beta, the KL penalty's weight, at the start
     penalty_target: float | None = 0.01  # the KL per update that beta adapts to; None keeps beta fixed
-    clip_coef: float = 0.2  # epsilon: how far from 1 a probability ratio still earns credit (detail 8)
+    clip_coef: float = 0.2  # epsilon: how far from 1 a probability ratio still earns credit
     anneal_clip: bool = False  # lower clip-coef linearly to 0 over the budget
-    clip_vloss: bool = True  # clip the value loss too (detail 9)
-    vf_clip_coef: float | None = None  # range of the value clip; None follows clip-coef (detail 9)
-    ent_coef: float = 0.0  # weight of the entropy bonus (detail 10)
-    vf_coef: float = 0.5  # weight of the value loss (detail 10)
-    max_grad_norm: float = 0.5  # longest gradient that Adam is given (detail 11)
+    clip_vloss: bool = True  # clip the value loss too
+    vf_clip_coef: float | None = None  # range of the value clip; None follows clip-coef
+    ent_coef: float = 0.0  # weight of the entropy bonus
+    vf_coef: float = 0.5  # weight of the value loss
+    max_grad_norm: float = 0.5  # longest gradient that Adam is given
     target_kl: float | None = None  # end an update once a minibatch's approx-KL exceeds this
 
     # The run
     exp_name: str = "dppo"  # a label, used in the default folder name
     run_dir: str | None = None  # folder to write; None is runs/{env}__{exp}__{seed}__{time}
+    checkpoint_every: float = 60.0  # seconds between checkpoints
+    eval_episodes: int = 10  # episodes in an evaluation; 0 skips the one after training
+    deterministic: bool = False  # evaluate the likeliest action instead of a sample
+    quiet: bool = False  # print only notes and errors
+    device: str = "cpu"  # a torch device; --cuda and --no-cuda are short for cuda and cpu
+    num_threads: int = 1  # torch's CPU threads; more only slow down networks this small
+    torch_deterministic: bool = True  # ask cuDNN for repeatable results
+
+    # These need the onefile-rl package. Without them, this file stands alone.
     config: str | None = None  # settings from TOML, a run's config.json or a preset; flags override them
     resume: str | None = None  # continue the run in this folder
     init_from: str | None = None  # start a new run from this folder's weights, normalizers and settings
     eval: str | None = None  # only evaluate the run in this folder
-    eval_episodes: int = 10  # episodes in an evaluation; 0 skips the one after training
     eval_every: float = 0  # also evaluate every this many steps, and keep the best policy in best/
     stop_at_return: float | None = None  # stop once such an evaluation's mean return reaches this
-    deterministic: bool = False  # evaluate the likeliest action instead of a sample
-    capture_video: bool = False  # film the first episode of the evaluation
+    wrappers: tuple[str, ...] = ()  # applied in order, as in: "gymnasium.wrappers:FrameStackObservation(4)"
     log_info: tuple[str, ...] = ()  # chart these values from each episode's last info, as info/KEY
-    quiet: bool = False  # print only notes and errors
-    checkpoint_every: float = 60.0  # seconds between checkpoints
-    device: str = "cpu"  # a torch device; --cuda and --no-cuda are short for cuda and cpu
-    num_threads: int = 1  # torch's CPU threads
-    torch_deterministic: bool = True  # ask cuDNN for repeatable results
+    async_envs: bool = False  # step each env in its own process, which pays only for slow envs
+    compile: bool = False  # compile the networks and their gradient: a slow start, then faster
+    capture_video: bool = False  # film the first episode of the evaluation
     track: bool = False  # mirror the logs to Weights & Biases
     wandb_project_name: str = "onefile-rl"  # the project for --track
     wandb_entity: str | None = None  # the team or user for --track
     wandb_group: str | None = None  # the group for --track
 
-    __slots__ = ("__dict__", "_given")  # which settings were passed, kept out of vars(args)
+    __slots__ = ("__dict__", "given")  # what you passed or assigned: a config or saved run fills in the rest
+
+    def __new__(cls, **settings: Any) -> Self:
+        object.__setattr__(args := super().__new__(cls), "given", frozenset(settings))
+        return args
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):  # so not its first value, from __init__
+            object.__setattr__(self, "given", attrgetter("given")(self) | {name})
+        object.__setattr__(self, name, value)
 
 
 # ---- Model ---------------------------------------------------------------------------------------
-
-
 def make_mlp(inputs: int, outputs: int, head_gain: float, args: Args) -> nn.Sequential:
-    def linear(fan_in: int, fan_out: int, gain: float) -> nn.Linear:
+    def linear(fan_in: int, fan_out: int, gain: float = 2**0.5) -> nn.Linear:
         layer = nn.Linear(fan_in, fan_out)
         if args.ortho_init:  # Detail 2: orthogonal weights keep the signal's scale through the layers
             nn.init.orthogonal_(layer.weight, gain)
             nn.init.zeros_(layer.bias)
         return layer
 
-    sizes = [inputs, *args.hidden_sizes]
+    sizes = [inputs, *args.hidden_sizes]  # Detail 13: two tanh layers of 64 suit small tasks
     activation = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}[args.activation]
-    layers: list[nn.Module] = []
-    for fan_in, fan_out in pairwise(sizes):  # Detail 13: two tanh layers of 64 suit small tasks
-        layers += [linear(fan_in, fan_out, math.sqrt(2)), activation()]
-    return nn.Sequential(*layers, linear(sizes[-1], outputs, head_gain))
+    hidden = [[linear(fan_in, fan_out), activation()] for fan_in, fan_out in pairwise(sizes)]
+    return nn.Sequential(*chain(*hidden), linear(sizes[-1], outputs, head_gain))
 
 
 class Agent(nn.Module):
-    """An actor that proposes an action, and a critic that predicts the return."""
-
     def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
         super().__init__()
         # Detail 26: the networks share nothing, so neither task has to give way to the other.
-        # Any nn.Module can replace either. The actor's tiny gain starts every mean near 0.
-        self.actor: nn.Module = make_mlp(obs_size, action_size, 0.01, args)
-        self.critic: nn.Module = make_mlp(obs_size, 1, 1.0, args)
+        self.actor = make_mlp(obs_size, action_size, 0.01, args)  # gives the mean action, at first near 0
+        self.critic = make_mlp(obs_size, 1, 1.0, args)  # predicts the return
         # Detail 24: the spread is learnt, the same in every state, and as a log so that it stays positive.
         self.log_std = nn.Parameter(torch.full((action_size,), float(args.init_log_std)))
 
     def draw_noise(self, *shape: int) -> Tensor:
-        """Gaussian noise with the policy's spread: a mean plus this is a sample from the policy."""
+        """A mean plus this noise is Normal(mean, std).sample(), but drawn in advance."""
         return torch.randn(*shape, len(self.log_std)) * self.log_std.exp().cpu()
 
     def act(self, obs: Tensor, noise: Tensor) -> Tensor:
@@ -203,100 +186,83 @@ def gaussian_kl(old_means: Tensor, old_log_stds: Tensor, means: Tensor, log_stds
 
 
 # ---- Experience ----------------------------------------------------------------------------------
-
-
 class RolloutBuffer:
-    """T steps of N envs. Index t is transition t in every array."""
+    """T steps of N envs. Index [t, n] is the same transition in every array."""
 
     def __init__(self, num_steps: int, num_envs: int, obs_size: int, action_size: int) -> None:
         shape = (num_steps, num_envs)
-        self.obs = np.zeros((*shape, obs_size), np.float32)  # as the policy saw them
+        self.obs = np.zeros((*shape, obs_size), np.float32)
         self.actions = np.zeros((*shape, action_size), np.float32)  # as sampled, before any clipping
+        self.log_probs = np.zeros(shape, np.float32)  # stored, since the update overwrites what gave them
+        self.means = np.zeros_like(self.actions)  # the exact KL needs the whole old distribution
+        self.log_stds = np.zeros_like(self.actions)
         self.next_obs = np.zeros_like(self.obs)  # where the action led, even if the env then reset
         self.rewards = np.zeros(shape, np.float32)
         self.terminated = np.zeros(shape, bool)  # the task ended
         self.truncated = np.zeros(shape, bool)  # time ran out
-        # The update changes the weights, after which these could not be computed again.
-        self.log_probs = np.zeros(shape, np.float32)
-        self.means = np.zeros_like(self.actions)  # the exact KL needs the whole old distribution
-        self.log_stds = np.zeros_like(self.actions)
-        self.values = np.zeros(shape, np.float32)
-        self.next_values = np.zeros(shape, np.float32)
 
 
 def as_rows(array: np.ndarray | Tensor, device: str) -> Tensor:
-    """[T, N, ...] becomes [T * N, ...], with no copy on the CPU."""
-    return torch.as_tensor(array, device=device).flatten(0, 1)
+    return torch.as_tensor(array, device=device).flatten(0, 1)  # [T, N, ...] becomes [T * N, ...]
 
 
 def collect_rollout(agent: Agent, envs: "Envs", buffer: RolloutBuffer, device: str) -> None:
-    # Detail 1: N envs take T steps each, and unfinished episodes carry on in the next rollout.
-    shape = buffer.rewards.shape
-    for t, noise in enumerate(agent.draw_noise(*shape).detach().to(device)):
+    # Detail 1: N envs take T steps each, so a batch is varied and waits for no episode to end.
+    for t, noise in enumerate(agent.draw_noise(*buffer.rewards.shape).detach().to(device)):
         with torch.inference_mode():
             actions = agent.act(torch.from_numpy(envs.obs).to(device), noise).cpu().numpy()
-        # Details 28 to 31: with --norm-obs and --norm-reward, `envs` rescales and clips what it gives.
         buffer.obs[t], buffer.actions[t] = envs.obs, actions
         buffer.next_obs[t], buffer.rewards[t], buffer.terminated[t], buffer.truncated[t] = envs.step(actions)
 
-    # These are still the weights that acted, so one pass gives what a pass at each step would.
-    with torch.inference_mode():
-        log_probs, _, values, means = agent(as_rows(buffer.obs, device), as_rows(buffer.actions, device))
-        buffer.log_probs[:] = log_probs.view(shape).cpu().numpy()
-        buffer.means[:] = means.view(*shape, -1).cpu().numpy()
-        buffer.log_stds[:] = agent.log_std.detach().cpu().numpy()
-        buffer.values[:] = values.view(shape).cpu().numpy()
-        buffer.next_values[:] = agent.value(as_rows(buffer.next_obs, device)).view(shape).cpu().numpy()
+    with torch.no_grad():  # these are still the weights that acted, so one pass serves for every step
+        log_probs, _, _, means = agent(as_rows(buffer.obs, device), as_rows(buffer.actions, device))
+    buffer.log_probs[:] = log_probs.view(buffer.rewards.shape).cpu().numpy()
+    buffer.means[:] = means.view(buffer.actions.shape).cpu().numpy()
+    buffer.log_stds[:] = agent.log_std.numpy(force=True)
 
 
 # ---- Learning ------------------------------------------------------------------------------------
-
-
 class Batch(NamedTuple):
-    """One row per transition."""
-
-    obs: Tensor
+    obs: Tensor  # one row per transition
     actions: Tensor
     old_log_probs: Tensor
     old_values: Tensor
     advantages: Tensor
-    returns: Tensor
+    returns: Tensor  # the critic's targets
     old_means: Tensor
     old_log_stds: Tensor
 
 
-def compute_gae(buffer: RolloutBuffer, args: Args) -> np.ndarray:
-    """Advantages, [T, N]: A_t = δ_t + γλ A_t+1, where δ_t = r_t + γ V(s_t+1) - V(s_t)."""
+def compute_gae(buffer: RolloutBuffer, values: np.ndarray, next_values: np.ndarray, args: Args) -> np.ndarray:
+    # Detail 5: A_t = δ_t + γλ A_t+1, where λ trades the critic's bias against the rewards' noise.
     ended = buffer.terminated | buffer.truncated
     # Unlike baselines: a time limit stops the episode, but the state reached still has a future.
     no_future = buffer.terminated if args.bootstrap_timeouts else ended
-    deltas = buffer.rewards + args.gamma * np.where(no_future, 0, buffer.next_values) - buffer.values
-    # Detail 5: GAE trades the critic's bias against the rewards' noise, and never crosses an ending.
-    decay = args.gamma * args.gae_lambda * ~ended
-    advantages = deltas.copy()
-    for t in reversed(range(len(deltas) - 1)):
+    advantages = buffer.rewards + args.gamma * np.where(no_future, 0, next_values) - values  # δ_t so far
+    decay = args.gamma * args.gae_lambda * ~ended  # nothing leaks in from the next episode
+    for t in reversed(range(len(advantages) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]
     return advantages
 
 
-def make_batch(buffer: RolloutBuffer, args: Args) -> Batch:
-    advantages = compute_gae(buffer, args)
-    returns = advantages + buffer.values  # an advantage is a return minus the value, so add it back
-    columns = (buffer.obs, buffer.actions, buffer.log_probs, buffer.values, advantages, returns)
+@torch.no_grad()
+def make_batch(agent: Agent, buffer: RolloutBuffer, args: Args) -> Batch:
+    values = agent.value(as_rows(buffer.obs, args.device)).view(buffer.rewards.shape).cpu().numpy()
+    next_values = agent.value(as_rows(buffer.next_obs, args.device)).view(values.shape).cpu().numpy()
+    advantages = compute_gae(buffer, values, next_values, args)
+    returns = advantages + values  # an advantage is a return minus the value, so add it back
+    columns = (buffer.obs, buffer.actions, buffer.log_probs, values, advantages, returns)
     return Batch(*(as_rows(column, args.device) for column in (*columns, buffer.means, buffer.log_stds)))
 
 
-def ppo_loss(
-    agent: Agent, batch: Batch, clip_coef: float, kl_coef: float, args: Args
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of one minibatch, and its diagnostics."""
+def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, kl_coef: float, args: Args) -> tuple[Tensor, dict]:
     log_probs, entropies, values, means = agent(batch.obs, batch.actions)
     advantages = batch.advantages
     if args.norm_adv:  # Detail 7: per minibatch, so that the step does not depend on the rewards' scale
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
 
-    # The ratio compares today's policy with the one that acted, whose log-probs we stored. It is 1
-    # only on the first minibatch, and has a gradient even there, since the stored term is a constant.
+    # The ratio compares today's policy with the one that acted. It is 1 only on the first minibatch,
+    # and has a gradient even there, since the stored log-probs are constants.
     log_ratio = log_probs - batch.old_log_probs
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - clip_coef, 1 + clip_coef)
@@ -308,7 +274,7 @@ def ppo_loss(
         policy_loss = (kl_coef * kl - ratio * advantages).mean()
 
     value_errors = (values - batch.returns).square()
-    if args.clip_vloss:  # Detail 9: the same pessimism keeps each value near its stored one
+    if args.clip_vloss:  # Detail 9: the same pessimism keeps each value near its old one
         limit = clip_coef if args.vf_clip_coef is None else args.vf_clip_coef
         clipped_values = batch.old_values + (values - batch.old_values).clamp(-limit, limit)
         value_errors = torch.max(value_errors, (clipped_values - batch.returns).square())
@@ -317,7 +283,6 @@ def ppo_loss(
     # Detail 10: one loss for one optimizer. It is minimized, so subtracting entropy rewards exploring.
     entropy = entropies.mean()
     loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss
-
     with torch.no_grad():  # Detail 12: diagnostics show how far the policy has moved
         return loss, {
             "policy_loss": policy_loss.detach(),
@@ -329,52 +294,42 @@ def ppo_loss(
         }
 
 
-def minibatches(batch: Batch, args: Args, remake: Callable[[], Batch] | None = None) -> Iterator[Batch]:
-    # Detail 6: each epoch shuffles, then uses every transition exactly once.
-    for epoch in range(args.update_epochs):
-        if remake and epoch > 0:
-            batch = remake()
+def compute_gradient(
+    agent: Agent, batch: Batch, rows: Tensor, clip_coef: float, kl_coef: float, args: Args
+) -> dict:
+    minibatch = Batch(*(column.index_select(0, rows) for column in batch))
+    loss, diagnostics = ppo_loss(agent, minibatch, clip_coef, kl_coef, args)
+    loss.backward()
+    return diagnostics
+
+
+def minibatches(agent: Agent, buffer: RolloutBuffer, batch: Batch, args: Args) -> Iterator[tuple]:
+    for epoch in range(args.update_epochs):  # Detail 6: shuffle and split, so that a pass uses each row once
+        if args.recompute_advantages and epoch > 0:
+            batch = make_batch(agent, buffer, args)
         for rows in torch.randperm(len(batch.obs)).to(args.device).tensor_split(args.num_minibatches):
-            yield Batch(*(column.index_select(0, rows) for column in batch))
-
-
-def average_gradients(parameters: list[nn.Parameter], approx_kl: Tensor) -> Tensor:
-    """Give every worker the mean gradient. Returns the mean approx-KL, which rides in the same message."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    message = average(torch.cat([*(gradient.flatten() for gradient in gradients), approx_kl.view(1)]))
-    *means, mean_kl = message.split_with_sizes([*(gradient.numel() for gradient in gradients), 1])
-    for gradient, mean in zip(gradients, means, strict=True):
-        gradient.copy_(mean.view_as(gradient))
-    return mean_kl
+            yield batch, rows
 
 
 def update(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    batch: Batch,
-    clip_coef: float,
-    kl_coef: float,
-    args: Args,
-    remake: Callable[[], Batch] | None = None,
+    agent: Agent, optimizer: Optimizer, buffer: RolloutBuffer, clip_coef: float, kl_coef: float, args: Args
 ) -> dict[str, float]:
-    """Learn from one batch. Returns the diagnostics, averaged over the minibatches."""
-    parameters = list(agent.parameters())
-    history = []
-    for minibatch in minibatches(batch, args, remake):
-        loss, diagnostics = ppo_loss(agent, minibatch, clip_coef, kl_coef, args)
-        history.append(torch.stack(list(diagnostics.values())))
+    gradient = extras().compiled(compute_gradient, agent) if args.compile else compute_gradient
+    batch, history = make_batch(agent, buffer, args), []
+    for latest, rows in minibatches(agent, buffer, batch, args):
         optimizer.zero_grad()
-        loss.backward()
-        # Average, then clip, then step: as one learner would, given everybody's rows and advantages.
-        approx_kl = average_gradients(parameters, diagnostics["approx_kl"])
+        history.append(gradient(agent, latest, rows, clip_coef, kl_coef, args))
+        # Average, then clip, then step: as one learner would, given every worker's rows.
+        approx_kl = average_gradients(agent, history[-1]["approx_kl"])
         if args.target_kl is not None and approx_kl > args.target_kl:
             break  # all see the same number, so none is left waiting for a gradient
-        # Detail 11: one norm over all parameters caps the gradient's length and keeps its direction.
-        nn.utils.clip_grad_norm_(parameters, args.max_grad_norm)
+        nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)  # Detail 11: tames freak minibatches
         optimizer.step()
 
-    means = dict(zip(diagnostics, torch.stack(history).mean(0).tolist(), strict=True))
-    return means | explained_variance(batch.old_values, batch.returns)
+    means = {name: torch.stack([entry[name] for entry in history]).mean().item() for name in history[0]}
+    if batch.returns.var() > 0:  # 1 for a perfect critic, 0 for one no better than a constant
+        means["explained_variance"] = 1 - (batch.advantages.var() / batch.returns.var()).item()
+    return means | {"kl": measure_kl(agent, batch), "kl_coef": kl_coef}
 
 
 @torch.no_grad()
@@ -384,35 +339,45 @@ def measure_kl(agent: Agent, batch: Batch) -> float:
     return average(kl.mean()).item()
 
 
-def adapt_penalty(kl_coef: float, kl: float, target: float | None) -> float:
-    """The next update's β: a lower price if this one moved too little, a higher one if too much."""
-    if target is not None and kl < target / 1.5:
-        return kl_coef / 2
-    if target is not None and kl > target * 1.5:
-        return kl_coef * 2
-    return kl_coef
+class Penalty:
+    """β, the price of a unit of KL."""
 
+    def __init__(self, args: Args) -> None:
+        self.coef, self.args = args.penalty_coef if args.objective == "kl-penalty" else 0.0, args
 
-def explained_variance(values: Tensor, returns: Tensor) -> dict[str, float]:
-    """1 for a perfect critic, 0 for one no better than a constant. Left out if all returns are equal."""
-    total, unexplained = returns.var(correction=0).item(), (returns - values).var(correction=0).item()
-    return {"explained_variance": 1 - unexplained / total} if total > 0 else {}
+    def adapt(self, kl: float) -> None:
+        # Unlike the paper: β has bounds, or after 200 tiny updates it would need 200 more to come back.
+        target = self.args.penalty_target
+        if target is not None and kl < target / 1.5 and self.coef / 2 >= 1e-4:
+            self.coef /= 2
+        elif target is not None and kl > target * 1.5 and self.coef * 2 <= 1e4:
+            self.coef *= 2
+
+    def state_dict(self) -> dict[str, float]:
+        return {"coef": self.coef, "total_timesteps": self.args.total_timesteps}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        # β falls with the annealed rate, and would be no restraint once a new or longer run raises that.
+        if not self.args.init_from:
+            is_extended = self.args.total_timesteps > state["total_timesteps"]
+            self.coef = max(self.coef, state["coef"]) if is_extended else state["coef"]
 
 
 # ---- Training ------------------------------------------------------------------------------------
-
-
-def train(args: Args, signals: Sequence[int] = (), callback: "_Callback | None" = None) -> "Policy":
-    """Every worker calls this. A signal number appended to any worker's `signals` stops them all."""
-    with join_workers(), _prepared(args) as args, closing(Envs(args)) as envs:
-        agent = make_agent(envs.translator, args)
+def train(args: Args, callback: Callable | None = None) -> "Policy":
+    """Every worker calls this. The first calls `callback(step, metrics, policy)`, whose True stops all."""
+    with join_workers(), prepared(args) as args, closing(Envs(args)) as envs:
+        batch_size = num_workers() * args.num_envs * args.num_steps
+        budget = int(args.total_timesteps - args.total_timesteps % batch_size)
+        policy = Policy(envs.obs_space, envs.action_space, args)  # an Agent, fitted to these spaces
+        agent = policy.agent
         # Detail 3: baselines' epsilon, 1000 times torch's, damps steps where gradients are tiny.
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
         buffer = RolloutBuffer(args.num_steps, args.num_envs, envs.obs_size, envs.action_size)
-        remake = partial(remake_batch, agent, buffer, args) if args.recompute_advantages else None
-        extra_state: dict[str, Any] = {}  # name any module or optimizer that you add, to have it saved
+        penalty = Penalty(args)
+        extra_state: dict[str, Any] = {"penalty": penalty}  # name any module or optimizer to have it saved
 
-        with Run(args, agent, optimizer, envs, callback, extra_state) as run:
+        with Team(Run(args, budget, policy, optimizer, envs, extra_state, callback)) as run:
             while envs.steps < run.budget and not run.stopped:
                 remaining = 1 - envs.steps / run.budget
                 if args.anneal_lr:  # Detail 4: ever smaller steps let the policy settle
@@ -420,56 +385,15 @@ def train(args: Args, signals: Sequence[int] = (), callback: "_Callback | None" 
                 clip_coef = args.clip_coef * remaining if args.anneal_clip else args.clip_coef
 
                 collect_rollout(agent, envs, buffer, args.device)
-                for moments in envs.normalizers.values():
-                    moments.share()
-                batch = make_batch(buffer, args)
-                diagnostics = update(agent, optimizer, batch, clip_coef, run.kl_coef, args, remake)
-                diagnostics |= {"kl": measure_kl(agent, batch), "kl_coef": run.kl_coef}
-                run.kl_coef = adapt_penalty(run.kl_coef, diagnostics["kl"], args.penalty_target)
-                run.record(diagnostics, signals)
-
-    return score_run(run.folder, args) if run.is_writer else Policy(args, run.snapshot)
+                policy.moments.share()
+                envs.return_moments.share()
+                diagnostics = update(agent, optimizer, buffer, clip_coef, penalty.coef, args)
+                penalty.adapt(diagnostics["kl"])
+                run.record(diagnostics)
+        return run.finish()
 
 
 # ---- Workers -------------------------------------------------------------------------------------
-
-
-@contextmanager
-def join_workers() -> Iterator[None]:
-    """Meet the others that torchrun started. Without torchrun there is one worker, and no network."""
-    with ExitStack() as stack:
-        if "WORLD_SIZE" in os.environ and not dist.is_initialized():
-            has_gpu = torch.cuda.is_available() and dist.is_nccl_available()
-            if has_gpu:
-                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-            elif sys.platform == "linux":
-                stack.enter_context(own_cores())
-            store, own_rank, size = next(dist.rendezvous("env://"))
-            # After a restart, torchrun's store still holds the dead workers' addresses.
-            store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-            backend = "cpu:gloo,cuda:nccl" if has_gpu else "gloo"
-            dist.init_process_group(backend, store=store, rank=own_rank, world_size=size)
-            stack.callback(dist.destroy_process_group)
-        yield
-
-
-@contextmanager
-def own_cores() -> Iterator[None]:
-    """Keep Linux from delaying messages when no core is spare. gloo's threads inherit both settings."""
-    cores, policy = sorted(os.sched_getaffinity(0)), os.sched_getscheduler(0)
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    with ExitStack() as undo:
-        with suppress(OSError):
-            # Under this policy a thread that wakes does not displace the one whose lock it needs.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            if policy == os.SCHED_OTHER:
-                undo.callback(os.sched_setscheduler, 0, policy, os.sched_param(0))
-            if 1 < neighbours <= len(cores):  # on its own cores, it never queues behind another worker
-                os.sched_setaffinity(0, cores[int(os.environ["RANK"]) % neighbours :: neighbours])
-                undo.callback(os.sched_setaffinity, 0, cores)
-        yield
-
-
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
@@ -478,12 +402,12 @@ def num_workers() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def exchange(collective: Callable[..., object], *tensors: object) -> None:
+def exchange(collective: Callable, *tensors: object) -> None:
     try:
         collective(*tensors)
     except RuntimeError as error:
         cause = "another worker was killed, or stopped with the error in its own output"
-        raise _WorkerError(f"worker {rank()} lost contact: {cause}") from error
+        raise WorkerError(f"worker {rank()} lost contact: {cause}") from error
 
 
 def average(tensor: Tensor) -> Tensor:
@@ -492,213 +416,159 @@ def average(tensor: Tensor) -> Tensor:
     return tensor / num_workers()
 
 
-def from_first_worker(content: bytes) -> bytes:
+def average_gradients(agent: nn.Module, approx_kl: Tensor) -> Tensor:
+    """Give every worker the mean gradient. Returns the mean approx-KL, which rides in the same message."""
     if num_workers() == 1:
-        return content
-    size = torch.tensor([len(content)])
-    exchange(dist.broadcast, size, 0)
-    message = torch.tensor(np.frombuffer(content.ljust(int(size)), np.uint8)[: int(size)])
-    exchange(dist.broadcast, message, 0)
-    return message.numpy().tobytes()
+        return approx_kl
+    gradients = [weight.grad for weight in agent.parameters() if weight.grad is not None]
+    message = average(torch.cat([*(gradient.flatten() for gradient in gradients), approx_kl.view(1)]))
+    *means, mean_kl = message.split_with_sizes([*(gradient.numel() for gradient in gradients), 1])
+    for gradient, mean in zip(gradients, means, strict=True):
+        gradient.copy_(mean.view_as(gradient))
+    return mean_kl[0]
+
+
+def gather_bytes(content: bytes) -> list[bytes]:
+    """Every worker's, in order of rank."""
+    sizes = [torch.tensor(0) for _ in range(num_workers())]
+    exchange(dist.all_gather, sizes, torch.tensor(len(content)))
+    mine = torch.tensor(np.frombuffer(content.ljust(max(map(int, sizes))), np.uint8))
+    messages = [torch.empty_like(mine) for _ in sizes]
+    exchange(dist.all_gather, messages, mine)
+    return [message[:size].numpy().tobytes() for message, size in zip(messages, sizes, strict=True)]
 
 
 def gather(value: Any) -> list[Any]:
-    """Every worker's value, in order of rank. As JSON, since torch's own way unpickles what arrives."""
+    """Every worker's value. As JSON, since torch's own way unpickles whatever arrives."""
     if num_workers() == 1:
         return [value]
-    text = json.dumps(value).encode()
-    longest = torch.tensor([len(text)])
-    exchange(dist.all_reduce, longest, dist.ReduceOp.MAX)
-    mine = torch.tensor(np.frombuffer(text.ljust(int(longest)), np.uint8))
-    messages = [torch.empty_like(mine) for _ in range(num_workers())]
-    exchange(dist.all_gather, messages, mine)
-    return [json.loads(message.numpy().tobytes()) for message in messages]
-
-
-def _check_workers(args: Args) -> None:
-    neighbours, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    if args.device.startswith("cuda") and dist.is_initialized() and neighbours > gpus > 0:
-        raise RunError(f"each worker needs a GPU of its own, and this machine has {gpus} for {neighbours}")
-    ours = plain(args)
-    learning = sorted(set(ours) - SOURCES - FREE_SETTINGS | {"total_timesteps"})
-    for theirs in gather(ours):  # workers with different loops would wait for each other for ever
-        if differing := [flag(name) for name in learning if theirs[name] != ours[name]]:
-            raise RunError(f"the workers were given different {', '.join(differing)}")
-
-
-def _start_together(agent: Agent, seed: int, step: int) -> None:
-    """The same weights for all, and for each its own luck."""
-    if num_workers() > 1:  # the same seed can round differently on another machine
-        for tensor in agent.state_dict().values():
-            exchange(dist.broadcast, tensor, 0)
-    if rank() > 0:
-        seed_everything(int(np.random.SeedSequence([seed, step], spawn_key=[2, rank()]).generate_state(1)[0]))
-
-
-def _restart_note(args: Args) -> Path | None:
-    """A file that names the run's folder. It lies among torchrun's logs, so only this launch finds it."""
-    log = os.environ.get("TORCHELASTIC_ERROR_FILE")  # LAUNCH/attempt_N/RANK/error.json
-    if not (log and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))):
-        return None
-    return Path(log).parents[2] / hashlib.sha256(repr(plain(args)).encode()).hexdigest()
-
-
-def _resumed_if_restarted(args: Args) -> Args:
-    """With --max-restarts, torchrun repeats the first command after a worker dies."""
-    note = _restart_note(args)
-    folder = from_first_worker(note.read_bytes() if note and note.exists() else b"")
-    return replace(args, resume=os.fsdecode(folder), init_from=None) if folder else args
-
-
-# ---- Environments --------------------------------------------------------------------------------
-
-EPISODE_CAP = 10_000  # where we stop waiting for an episode to end, in an env with no time limit
-CAP_NOTICE = f"episodes are cut at {EPISODE_CAP} steps; set a limit with --env-kwargs max_episode_steps N"
-_WORKER_PATIENCE = 300  # seconds that an --async-envs worker may take to answer
-
-
-def make_env(args: Args, **extra_kwargs: Any) -> gym.Env:
-    """One env, for training or evaluation."""
-    if not re.fullmatch(r"([^:.][^:]*:)?[^:]+", args.env_id):
-        raise RunError(f"--env-id {args.env_id!r} is neither Name-v0 nor module:Name-v0")
-    kwargs: dict[str, Any] = {"disable_env_checker": True} | args.env_kwargs | extra_kwargs
-    with _making(args.env_id):
-        factory = _find_factory(args.env_id)
-        env = gym.make(EnvSpec("Factory-v0", factory) if factory else args.env_id, **kwargs)
-    for text in args.wrappers:
-        with _making(text):
-            env = _wrap(env, text)
-    # Add your wrappers here: env = MyWrapper(env)
-    return env
+    text = json.dumps(value, default=lambda x: getattr(x, "tolist", x.__str__)())
+    return [json.loads(message) for message in gather_bytes(text.encode())]
 
 
 @contextmanager
-def _making(name: str) -> Iterator[None]:
-    """A wrong name or argument gets one line. A bug in the user's own code keeps its traceback."""
-    if ":" in name and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
+def join_workers() -> Iterator[None]:
+    """Meet the others that torchrun started. Without torchrun there is one worker, and no network."""
+    with ExitStack() as stack:
+        if "WORLD_SIZE" in os.environ and not dist.is_initialized():
+            if package := extras():
+                stack.enter_context(package.own_cores())  # first, so that torch's threads inherit them
+            if has_gpu := torch.cuda.is_available() and dist.is_nccl_available():
+                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            own_rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            backend = "cpu:gloo,cuda:nccl" if has_gpu else "gloo"
+            dist.init_process_group(backend, store=meeting_place(), rank=own_rank, world_size=size)
+            stack.callback(dist.destroy_process_group)
         yield
-    except Exception as error:
-        cause = error.__cause__ or error
-        files = {Path(frame.filename) for frame in traceback.extract_tb(cause.__traceback__)[2:]}
-        libraries = (Path(gym.__file__).parents[1], Path(os.__file__).parent, globals().get("__file__", "?"))
-        own_code = [file for file in files if file.is_file() and not any(map(file.is_relative_to, libraries))]
-        if own_code and not isinstance(error, gym.error.Error | ModuleNotFoundError):
-            raise
-        if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
-            hint = "Name your own env as module:Name-v0 or module:callable. Atari games need ppo_atari.py."
-            hint = "Its module has no such id or callable." if ":" in name else hint
-            raise RunError(f"cannot make {name}: {error} ({hint})") from error
-        reason = error if isinstance(error, gym.error.Error) else f"{type(cause).__name__}: {cause}"
-        raise RunError(f"cannot make {name}: {reason}") from error
 
 
-def _find_factory(env_id: str) -> Callable[..., gym.Env] | None:
-    """What a module:callable id names. A registered id of the same name wins."""
-    module_name, _, name = env_id.rpartition(":")
-    if not module_name:
-        return None
-    module = import_module(module_name)
-    if name in gym.registry or any(known.startswith(f"{name}-v") for known in gym.registry):
-        return None
-    if not hasattr(module, name) and hasattr(module, "register_envs"):  # importing MinAtar is not enough
-        module.register_envs()
-    return getattr(module, name, None)
+def meeting_place() -> dist.Store:
+    """torch's connections have no authentication, so on one machine they stay off the network."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"] and sys.platform != "win32":
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
+        if (log := Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))).name == "error.json":
+            return dist.FileStore(str(log.parents[1] / "store"), -1)  # in torchrun's folder for this attempt
+    # After a restart, torchrun's store still holds the dead workers' addresses.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(attempt, next(dist.rendezvous("env://"))[0])
 
 
-def _wrap(env: gym.Env, text: str) -> gym.Env:
-    """Apply module:callable or module:callable(arguments). The arguments are read, never run."""
-    name, _, arguments = text.partition("(")
-    try:
-        call: Any = ast.parse(f"wrap({arguments or ')'}", mode="eval").body
-        positional = [ast.literal_eval(node) for node in call.args]
-        named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-    except (SyntaxError, ValueError, AttributeError):
-        raise ValueError("write it as module:callable(4, mode='zero'), with Python literals") from None
-    if ":" not in name:
-        raise ValueError("name its module too, as in gymnasium.wrappers:FlattenObservation")
-    wrapped = resolve_name(name.strip())(env, *positional, **named)
-    if not isinstance(wrapped, gym.Env):
-        raise TypeError(f"a wrapper must return an env, not {type(wrapped).__name__}")
-    return wrapped
+class Team:
+    """One run for all the workers. Only the first has the folder: it logs, saves and calls back."""
+
+    def __init__(self, run: "Run") -> None:
+        self.run, self.stopped, self.signals = run, False, list[int]()
+
+    def __enter__(self) -> Self:
+        run = self.run
+        names = list(vars(run.args))[: list(vars(run.args)).index("exp_name")]  # those that shape learning
+        for theirs in gather(ours := plain(run.args)):  # different loops would wait for each other for ever
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in names if theirs[name] != ours[name])
+            require(not flags, f"the workers were given different {flags}")
+        with ExitStack() as self.resources:
+            if rank() == 0:
+                self.resources.enter_context(run)
+            self.budget = gather(run.budget)[0]  # a resume may have moved it
+            if num_workers() > 1:
+                self.start_together()
+            self.resources = self.resources.pop_all()
+        self.holds_signals = num_workers() > 1 and signal.getsignal(signal.SIGTERM) is stop
+        if self.holds_signals:  # until the update ends, since a worker that left would strand the others
+            on_stop_signals(lambda number, _: self.signals.append(number))
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.resources.__exit__(*error)
+        if self.holds_signals and error[0] is None:
+            on_stop_signals(stop)
+
+    def start_together(self) -> None:
+        """The first worker's state for all, and for each its own luck."""
+        run, snapshot = self.run, gather_bytes(self.run.snapshot if rank() == 0 else b"")[0]
+        if rank() == 0:
+            return
+        saved = torch.load(io.BytesIO(snapshot), map_location="cpu", weights_only=True)
+        run.policy.agent.load_state_dict(saved["agent"])
+        run.optimizer.load_state_dict(saved["optimizer"])
+        run.policy.moments.load_state_dict(saved["normalizers"]["obs"])
+        run.envs.return_moments.load_state_dict(saved["normalizers"]["return"])
+        for name, part in run.extra_state.items():
+            part.load_state_dict(saved["extra_state"][name])
+        if run.args.compile:
+            extras().follow(run, self.resources)
+        stream = np.random.SeedSequence([run.args.seed, saved["global_step"]], spawn_key=[2, rank()])
+        seed_everything(stream.generate_state(1).item())
+        run.envs.start(run.policy, saved["global_step"])
+
+    def record(self, diagnostics: dict[str, float]) -> None:
+        """Pool one update's results for the first worker. If one is to stop, all do."""
+        finished, keys = self.run.envs.finished, self.run.args.log_info
+        episodes = [(*rest, {key: info[key] for key in keys if key in info}) for *rest, info in finished]
+        rows, played, signals = zip(*gather([diagnostics, episodes, self.signals]), strict=True)
+        finished.clear()
+        if rank() == 0:
+            finished += sorted(map(tuple, chain(*played)), key=itemgetter(0))
+            self.run.record({name: fmean(row[name] for row in rows if name in row) for name in diagnostics})
+        for number in chain(*signals):
+            sys.exit(128 + number)
+        self.stopped = any(gather(rank() == 0 and self.run.stopped))
+
+    def finish(self) -> "Policy":
+        return self.run.finish() if rank() == 0 else self.run.policy
 
 
-def _check_saved_code(args: Args, saved_settings: set[str], folder: Path) -> None:
-    """A run's folder may be a stranger's, so it cannot have just any function called."""
-    for setting, texts in {"env_id": [args.env_id], "wrappers": args.wrappers}.items():
-        for name in (text.partition("(")[0].strip() for text in texts if setting in saved_settings):
-            with _making(name):
-                trusted = _is_trusted(name, _find_factory if setting == "env_id" else resolve_name, folder)
-            if not trusted:
-                kind = "neither a Gymnasium class nor your own, from the working directory"
-                advice = f"if you trust it, repeat the flag: {flag(setting)} {shlex.join(texts)}"
-                raise RunError(f"{folder} names {name}, which is {kind}; {advice}")
-
-
-def _is_trusted(name: str, find: Callable[[str], object], folder: Path) -> bool:
-    here, run = Path.cwd(), (folder.parent if folder.name == "best" else folder).resolve()
-    if here.joinpath(*name.split(":")[0].split(".")).is_relative_to(run) and not here.is_relative_to(run):
-        return ":" not in name  # even importing a file that came with the run would run it
-    found = find(name)
-    if found is None or (isinstance(found, type) and issubclass(found, gym.Env)):
-        return True
-    module = inspect.getmodule(found)
-    if module is None or hasattr(module, "FORMAT_VERSION"):  # our own functions can be asked to call others
-        return False
-    file = Path(getattr(module, "__file__", "/"))
-    return file.parent == here or file.is_relative_to(here / module.__name__.split(".")[0])
-
-
-class ActionMap:
-    """Turns the agent's unbounded samples into actions of the env's own space."""
-
-    def __init__(self, space: gym.Space, args: Args) -> None:
-        if not isinstance(space, gym.spaces.Box):
-            discrete = (gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
-            other = "ppo.py" if isinstance(space, discrete) else "variants/ppo_general.py"
-            raise RunError(f"{args.env_id} has {type(space).__name__} actions, not a Box: use {other}")
-        self.space, self.size = space, math.prod(space.shape)
-        # Unlike baselines: [-1, 1] maps onto finite bounds, or samples near 0 would never find [100, 200].
-        # Some envs write the largest float for "no bound".
-        mapped = (space.low > -1e30) & (space.high < 1e30) & args.rescale_actions
-        low, high = np.where(mapped, space.low, -1.0), np.where(mapped, space.high, 1.0)
-        self.centre, self.radius = (high + low) / 2, (high - low) / 2
-        self.notices = []
-        if self.radius.max() >= 1e6:
-            advice = 'if its bounds mean "unbounded", add --no-rescale-actions'
-            self.notices.append(f"actions are scaled by {self.radius.max():g} to fill their space; {advice}")
-
-    def __call__(self, actions: np.ndarray) -> np.ndarray:
-        scaled = self.centre + self.radius * actions.reshape(-1, *self.space.shape)
-        if self.space.dtype.kind != "f":
-            scaled = scaled.round()
-        # Detail 27: only the env's copy is clipped, since the stored log-prob is the unclipped sample's.
-        return scaled.clip(self.space.low, self.space.high).astype(self.space.dtype)
-
-
-def make_agent(translator: "Translator", args: Args) -> Agent:
-    return Agent(translator.obs_size, translator.to_env_actions.size, args).to(args.device).eval()
+# ---- Environments --------------------------------------------------------------------------------
+def make_env(args: Args) -> gym.Env:
+    module, _, name = args.env_id.rpartition(":")
+    if module and module not in sys.modules and not util.find_spec(module.split(".")[0]):
+        sys.path.append(os.getcwd())  # your own env may be there
+    factory = getattr(import_module(module), name, None) if module else None
+    is_factory = factory and not any(known.split("-v")[0] == name for known in gym.registry)
+    spec: Any = gym.envs.registration.EnvSpec("Factory-v0", factory) if is_factory else args.env_id
+    env = gym.make(spec, **{"disable_env_checker": True, **args.env_kwargs})
+    env = extras().wrap(env, args.wrappers) if args.wrappers else env
+    # Add your wrappers here: env = MyWrapper(env)
+    require(not env.has_wrapper_attr("obs_rms"), "NormalizeObservation cannot be saved: use --norm-obs")
+    return env
 
 
 class RunningMoments:
-    """The mean and variance of every row seen so far, in float64."""
+    """The mean and variance of every row seen so far."""
 
     def __init__(self, *shape: int) -> None:
         self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
-        self.agreed = (self.mean, self.var, self.count)  # Workers: what all held when they last shared
-        self.unshared: list[np.ndarray] = []  # Workers: what this one has seen since
+        self.agreed = (self.mean, self.var, self.count)  # what all workers held when they last shared
+        self.unshared: list[np.ndarray] = []  # what this one has seen since
 
     def update(self, rows: np.ndarray) -> None:
-        self.unshared.append(rows.copy())  # Workers: for `share`
-        if len(rows) == 1:  # the same numbers, sooner
-            return self.merge(rows[0], 0.0, 1)
-        mean = rows.sum(0) / len(rows)
-        self.merge(mean, np.square(rows - mean).sum(0) / len(rows), len(rows))
+        self.unshared.append(rows.copy())
+        mean = rows.sum(0) / len(rows) if len(rows) > 1 else rows[0]
+        self.merge(mean, np.square(rows - mean).sum(0) / len(rows) if len(rows) > 1 else 0.0, len(rows))
 
-    def merge(self, mean: np.ndarray, var: np.ndarray | float, weight: float) -> None:
-        self.count += weight
-        share, shift = weight / self.count, mean - self.mean
+    def merge(self, mean: np.ndarray, var: np.ndarray | float, count: int) -> None:
+        self.count += count
+        share, shift = count / self.count, mean - self.mean
         self.mean = self.mean + share * shift
         self.var = (1 - share) * (self.var + share * shift * shift) + share * var
 
@@ -707,50 +577,34 @@ class RunningMoments:
         if num_workers() > 1 and self.unshared:
             rows = np.concatenate(self.unshared)
             self.mean, self.var, self.count = self.agreed
-            for mean, var, weight in gather([rows.mean(0).tolist(), rows.var(0).tolist(), len(rows)]):
-                self.merge(np.array(mean), np.array(var), weight)
+            for mean, var, count in gather([rows.mean(0), rows.var(0), len(rows)]):
+                self.merge(np.array(mean), np.array(var), count)
         self.agreed, self.unshared = (self.mean, self.var, self.count), []
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {
-            name: torch.tensor(vars(self)[name], dtype=torch.float64) for name in ("mean", "var", "count")
-        }
+        return {key: torch.tensor(vars(self)[key], dtype=torch.float64) for key in ("mean", "var", "count")}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.mean, self.var, self.count = state["mean"].numpy(), state["var"].numpy(), state["count"].item()
-        self.agreed = (self.mean, self.var, self.count)  # Workers: all load the same
+        self.mean, self.var = state["mean"].cpu().numpy(), state["var"].cpu().numpy()
+        self.count = state["count"].item()
+        self.agreed = (self.mean, self.var, self.count)
 
 
-class Translator:
-    """Stands between an env's spaces and the agent's flat arrays, in training and afterwards."""
+class Policy(nn.Module):
+    """The agent, in an env's own terms: `action = policy(raw_observation)`, or a batch of them."""
 
-    def __init__(self, args: Args, saved_spaces: dict[str, Any] | None = None) -> None:
-        with ExitStack() as stack:
-            env = None if saved_spaces else stack.enter_context(make_env(args))
-            if env:
-                self.space, action_space = env.observation_space, env.action_space
-            elif saved_spaces:
-                self.space, action_space = map(_build_space, saved_spaces.values())
-            self.to_env_actions = ActionMap(action_space, args)
-            self.has_pixels = check_observation_space(self.space)
-            if env:
-                check_step_api(env.unwrapped)
-        self.spaces = {}
-        with suppress(ValueError):  # a kind of space that its user invented is not saved
-            self.spaces = {
-                "observation": _describe_space(self.space),
-                "action": _describe_space(action_space),
-            }
-        self.obs_size = gym.spaces.flatdim(self.space)
-        self.norm_obs = args.norm_obs
-        self.moments = RunningMoments(self.obs_size)
-
-        self.notices = list(self.to_env_actions.notices)
-        if self.has_pixels:
-            advice = "a CNN would suit them better, and variants/ppo_general.py has one"
-            self.notices.append(f"pixels are being flattened into one vector; {advice}")
-        if env and env.has_wrapper_attr("obs_rms"):
-            self.notices.append("NormalizeObservation starts afresh in each evaluation; --norm-obs is saved")
+    def __init__(self, obs_space: Any, space: Any, args: Args) -> None:
+        super().__init__()
+        is_discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+        other, kind = "ppo.py" if is_discrete else "variants/ppo_general.py", type(space).__name__
+        require(isinstance(space, spaces.Box), f"{args.env_id} has {kind} actions: use {other}")
+        # Unlike baselines: [-1, 1] maps onto finite bounds, or samples near 0 would never find [100, 200].
+        mapped = (space.low > -1e30) & (space.high < 1e30) & args.rescale_actions  # 1e38 means "no bound"
+        low, high = np.where(mapped, space.low, -1.0), np.where(mapped, space.high, 1.0)
+        self.centre, self.radius = (high + low) / 2, (high - low) / 2
+        self.obs_space, self.action_space, self.norm_obs = obs_space, space, args.norm_obs
+        self.moments = RunningMoments(spaces.flatdim(obs_space))
+        self.agent = Agent(spaces.flatdim(obs_space), spaces.flatdim(space), args).to(args.device).eval()
 
     def to_inputs(self, flat_obs: np.ndarray) -> np.ndarray:
         if self.norm_obs:  # Detail 28: standardize, since networks learn best from inputs of one scale
@@ -758,780 +612,236 @@ class Translator:
             flat_obs = flat_obs.clip(-10, 10)  # Detail 29: so that an outlier cannot swamp the network
         return flat_obs.astype(np.float32)
 
+    def to_env_actions(self, actions: np.ndarray) -> np.ndarray:
+        space = self.action_space
+        scaled = self.centre + self.radius * actions.reshape(-1, *space.shape)
+        scaled = scaled if space.dtype.kind == "f" else scaled.round()
+        # Detail 27: only the env's copy is clipped, since the stored log-prob is the unclipped sample's.
+        return scaled.clip(space.low, space.high).astype(space.dtype)
 
-# What each kind of space is built from.
-_SPACE_FIELDS = {
-    "Box": ("shape", "low", "high", "dtype"),
-    "Discrete": ("n", "start", "dtype"),
-    "MultiDiscrete": ("nvec", "start", "dtype"),
-    "MultiBinary": ("n",),
-    **dict.fromkeys(("Dict", "Tuple", "OneOf"), ()),
-}
+    @torch.no_grad()
+    def choose(self, flat_obs: np.ndarray, noise: Tensor) -> tuple[np.ndarray, Tensor, Tensor]:
+        inputs = torch.from_numpy(self.to_inputs(flat_obs)).to(next(self.parameters()).device)
+        actions = self.agent.act(inputs, noise.to(inputs.device))
+        return self.to_env_actions(actions.cpu().numpy()), inputs, actions
 
+    def pick(self, observations: list[Any], deterministic: bool) -> np.ndarray:
+        rows = check_finite([flatten(self.obs_space, obs) for obs in observations], "observation")
+        return self.choose(rows, torch.zeros(1) if deterministic else self.agent.draw_noise(len(rows)))[0]
 
-def _describe_space(space: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:
-    """A space as plain data, for a checkpoint."""
-    (kind,) = (name for name in _SPACE_FIELDS if isinstance(space, getattr(gym.spaces, name)))
-    described: dict[str, Any] = {"kind": kind}
-    if kind == "Dict":
-        described["spaces"] = [(cloned(key), _describe_space(part, without)) for key, part in space.items()]
-    elif kind in ("Tuple", "OneOf"):
-        described["spaces"] = [_describe_space(part, without) for part in space.spaces]
-    for name in (name for name in _SPACE_FIELDS[kind] if name not in without):
-        value = np.asarray(str(space.dtype) if name == "dtype" else getattr(space, name))
-        is_one_bound = name in ("low", "high") and len(np.unique(value)) == 1  # an image has thousands
-        described[name] = value.flat[0].item() if is_one_bound else value.tolist()
-    return described
+    def forward(self, obs: Any, deterministic: bool = False) -> Any:
+        batch = split_batch(self.obs_space, obs)
+        return self.pick(batch, deterministic) if batch else self.pick([obs], deterministic)[0]
 
+    def answer(self, flat_obs: Tensor, noise: Tensor) -> Tensor:
+        """Actions and log-probs. A checkpoint keeps some, to tell whether other code is the same policy."""
+        env_actions, inputs, actions = self.choose(flat_obs.numpy(), noise)
+        own = torch.column_stack([actions, self.agent(inputs, actions)[0]]).numpy(force=True)
+        return torch.tensor(np.column_stack([env_actions.reshape(len(own), -1), own]))
 
-def _build_space(described: dict[str, Any]) -> gym.Space:
-    kind, parts = described["kind"], described.get("spaces", [])
-    settings = {name: described[name] for name in _SPACE_FIELDS[kind]}
-    if kind == "Dict":
-        return gym.spaces.Dict([(key, _build_space(part)) for key, part in parts])
-    if kind == "Box":
-        settings |= {
-            end: np.full(settings["shape"], settings[end], settings["dtype"]) for end in ("low", "high")
-        }
-    return getattr(gym.spaces, kind)(*([map(_build_space, parts)] if parts else []), **settings)
+    def agrees_with(self, flat_obs: Tensor, noise: Tensor, answers: Tensor) -> bool:
+        rounding = 2e-5 * (1 + answers.abs().amax(0))
+        return bool(((self.answer(flat_obs, noise) - answers).abs() <= rounding).all())
 
+    def get_extra_state(self) -> dict[str, Tensor]:  # puts the normalizer in `state_dict()`
+        return self.moments.state_dict()
 
-def _check_spaces(checkpoint: dict[str, Any], spaces: dict[str, Any], args: Args) -> None:
-    """Weights of the right shape are not enough: each input and output must still mean the same."""
-    for side, saved in checkpoint.get("spaces", {}).items():  # format 1 has none
-        if saved != spaces.get(side, saved):
-            old, new = _build_space(saved), _build_space(spaces[side])
-            change = f"the run's {side} space was {old}, and this env's is {new}"
-            layouts = [_describe_space(space, without=("low", "high", "dtype")) for space in (old, new)]
-            chosen = args.init_from or not _is_own_env(checkpoint, args)
-            if layouts[0] != layouts[1] or (side == "action" and not chosen):
-                raise RunError(change)
-            notify(change)
-
-
-def check_observation_space(space: gym.Space) -> bool:
-    """Refuse what has no fixed size. Returns whether the space holds an image."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple | gym.spaces.OneOf):
-        parts = space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
-        return sum(check_observation_space(part) for part in parts) > 0
-    if space.shape is None:
-        raise RunError(f"{type(space).__name__} observations are not supported: encode them with --wrappers")
-    return len(space.shape) >= 2 and space.dtype == np.uint8 and math.prod(space.shape) >= 1024
-
-
-def check_step_api(env: gym.Env) -> None:
-    """Try one step, since an env written for the old Gym fails obscurely inside wrappers."""
-    reset_rule = "old Gym API: the env's reset(seed=None, options=None) must return (obs, info)"
-    try:
-        inspect.signature(env.reset).bind(seed=0, options=None)
-    except TypeError as error:
-        raise RunError(reset_rule) from error
-    first = env.reset(seed=0, options=None)
-    if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
-        raise RunError(reset_rule)
-    env.action_space.seed(0)
-    outcome = env.step(env.action_space.sample())
-    if len(outcome) != 5:
-        raise RunError("old Gym API: the env's step must return (obs, reward, terminated, truncated, info)")
-    if np.asarray(outcome[1]).size != 1 or outcome[1] is None:
-        raise RunError(f"the env's reward must be one number, not {outcome[1]!r}")
-
-
-def _conform(space: Any, obs: Any) -> Any:
-    """The observation in its space's own types. Flattening would silently mangle one that does not fit."""
-    if type(obs) is np.ndarray and type(space) is gym.spaces.Box:
-        if obs.dtype == space.dtype and obs.shape == space.shape:
-            return obs
-    elif type(space) is gym.spaces.Discrete and space.contains(obs):
-        return obs
-    with suppress(TypeError, ValueError, LookupError, OverflowError), np.errstate(all="ignore"):
-        if isinstance(space, gym.spaces.Dict):
-            return {key: _conform(space[key], obs[key]) for key in {*space, *obs}}
-        if isinstance(space, gym.spaces.Tuple):
-            return tuple(_conform(*pair) for pair in zip(space, obs, strict=True))
-        if isinstance(space, gym.spaces.OneOf):
-            return obs[0], _conform(dict(enumerate(space.spaces))[obs[0]], obs[1])
-        values, size = np.asarray(obs), math.prod(space.shape)
-        if values.size != size:
-            raise RunError(
-                f"an observation has {values.size} numbers, but its space declares {size}: {space}"
-            )
-        cast = values.astype(space.dtype).reshape(space.shape)
-        shapes = {values.squeeze().shape, cast.squeeze().shape} - {(size,)}  # flat is fine, transposed is not
-        is_exact = space.dtype.kind == "f" or (cast.ravel() == values.ravel()).all()
-        if len(shapes) < 2 and is_exact and (isinstance(space, gym.spaces.Box) or space.contains(cast)):
-            return cast
-    with np.printoptions(threshold=20):
-        raise RunError(f"an observation does not fit its space, {space}: {obs!r}")
-
-
-def _split_batch(space: Any, obs: Any) -> list[Any] | None:
-    """A batch's observations, or None if this is one. A batch of a Dict is a dict of batches."""
-    part: Any = space
-    values = obs
-    with suppress(TypeError, ValueError, LookupError):
-        while isinstance(part, gym.spaces.Dict | gym.spaces.Tuple):
-            key: Any = next(iter(part)) if isinstance(part, gym.spaces.Dict) else 0
-            part, values = part[key], values[key]
-        if np.ndim(values) == len(part.shape) + 1:
-            return list(gym.vector.utils.iterate(gym.vector.utils.batch_space(space), obs))
-    return None
-
-
-class FlatEnv(gym.Wrapper):
-    """Gives flat observations, plain rewards, and from `info` only the numbers that are to be logged."""
-
-    def __init__(self, env: gym.Env, log_info: tuple[str, ...] = ()) -> None:
-        super().__init__(env)
-        self.space, self.size = env.observation_space, gym.spaces.flatdim(env.observation_space)
-        self.observation_space, self.log_info = gym.spaces.flatten_space(self.space), log_info
-        self._flatten: Callable = gym.spaces.flatten.dispatch(type(self.space))
-        self._plain = (self.space.shape, self.space.dtype) if type(self.space) is gym.spaces.Box else None
-
-    def flatten(self, obs: Any) -> np.ndarray:
-        """A copy, since the env may reuse its array."""
-        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._plain:  # the usual case, sooner
-            return obs.flatten()
-        return self._flatten(self.space, _conform(self.space, obs))
-
-    def reset(self, **options: Any) -> tuple[np.ndarray, dict]:
-        return self.flatten(self.env.reset(**options)[0]), {}
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        numbers = _pick_numbers(info, self.log_info) if self.log_info else {}
-        reward = reward if isinstance(reward, float) else np.asarray(reward).item()
-        return self.flatten(obs), float(reward), bool(terminated), bool(truncated), numbers
-
-
-def _pick_numbers(info: dict[str, Any], keys: tuple[str, ...]) -> dict[str, float]:
-    """NaN stands for a value that is missing, or is no number."""
-    numbers = dict.fromkeys(keys, math.nan)
-    for key in keys:
-        with suppress(KeyError, TypeError, ValueError):
-            numbers[key] = float(np.asarray(info[key]).item())
-    return numbers
-
-
-def make_flat_env(args: Args, learner_pid: int) -> gym.Env:
-    if os.getpid() != learner_pid:  # an --async-envs worker leaves it to the learner to save and stop
-        _on_stop_signals(signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    return FlatEnv(make_env(args), args.log_info)
-
-
-class SerialEnvs:
-    """Steps envs in turn. Gymnasium's SyncVectorEnv would do, but takes longer than a small env itself."""
-
-    def __init__(self, envs: list[gym.Env]) -> None:
-        self.envs = envs
-
-    def reset(self, seed: list[int]) -> tuple[np.ndarray, dict]:
-        return np.array([env.reset(seed=own)[0] for env, own in zip(self.envs, seed, strict=True)]), {}
-
-    def step(self, actions: np.ndarray) -> tuple:
-        rows, final_obs, final_info = [], {}, {}
-        for i, env in enumerate(self.envs):
-            obs, reward, terminated, truncated, info = env.step(actions[i])
-            if terminated or truncated:  # reset within the same step, so that no filler step is learnt from
-                final_obs[i], final_info[i], obs = obs, info, env.reset()[0]
-            rows.append((obs, reward, terminated, truncated))
-        endings = {"final_obs": final_obs, "final_info": final_info} if final_obs else {}
-        return *map(np.array, zip(*rows, strict=True)), endings
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
-
-
-class _ProcessEnvs:
-    """SerialEnvs with a process for each env. Gymnasium's AsyncVectorEnv can hang when one fails."""
-
-    def __init__(self, args: Args) -> None:
-        self.pipes, self.processes = [], []
-        spec = gym.registry.get(args.env_id)  # a worker that starts afresh has not seen it registered
-        for seed in _hash_seeds([args.seed], args.num_envs, stream=3):
-            pipe, other_end = multiprocessing.Pipe()
-            # Pickled by value, since a worker that starts afresh cannot import a notebook's functions.
-            serve: Any = partial(_serve_env, args, spec, seed, os.getpid())
-            serve = gym.vector.utils.CloudpickleWrapper(serve)
-            process = multiprocessing.Process(target=methodcaller("fn", other_end), args=[serve], daemon=True)
-            with other_end:
-                process.start()
-            self.pipes.append(pipe)
-            self.processes.append(process)
-
-    def reset(self, seed: list[int]) -> tuple[np.ndarray, dict]:
-        return np.concatenate([obs for obs, _ in self._ask("reset", seed)]), {}
-
-    def step(self, actions: np.ndarray) -> tuple:
-        *columns, ends = zip(*self._ask("step", actions), strict=True)
-        endings = {key: {i: end[key][0] for i, end in enumerate(ends) if end} for key in max(ends, key=len)}
-        return *map(np.concatenate, columns), endings
-
-    def _ask(self, method: str, inputs: list[int] | np.ndarray) -> Iterator[tuple]:
-        for i, pipe in enumerate(self.pipes):
-            with suppress(OSError):  # its last words say more
-                pipe.send((method, inputs[i : i + 1]))
-        for i, (pipe, process) in enumerate(zip(self.pipes, self.processes, strict=True)):
-            try:
-                answer = pipe.recv() if pipe.poll(_WORKER_PATIENCE) else f"hung for {_WORKER_PATIENCE} s"
-            except (EOFError, OSError):
-                process.join(2)
-                answer = f"died with exit status {process.exitcode}"
-            if isinstance(answer, str):
-                raise _WorkerError(f"the --async-envs worker of env {i} {answer}")
-            yield answer
-
-    def close(self) -> None:
-        for pipe in self.pipes:
-            with suppress(OSError), pipe:
-                pipe.send(None)
-        deadline = time.monotonic() + 2
-        for process in self.processes:
-            process.join(max(deadline - time.monotonic(), 0))
-            process.kill()
-            process.join()
-
-
-def _serve_env(args: Args, spec: EnvSpec | None, seed: int, learner_pid: int, pipe: Connection) -> None:
-    def die_with_learner() -> None:
-        learner.join()
-        os._exit(1)
-
-    learner: Any = multiprocessing.parent_process()
-    threading.Thread(target=die_with_learner, daemon=True).start()
-    multiprocessing.current_process().daemon = False  # so that the env may start processes of its own
-    torch.set_num_threads(1)  # torch's thread pool does not survive a fork
-    seed_everything(seed)  # or every worker would draw the same numbers from the global generators
-    gym.registry.update({spec.id: spec} if spec else {})
-    try:
-        with closing(SerialEnvs([make_flat_env(args, learner_pid)])) as env:
-            for method, inputs in iter(pipe.recv, None):
-                if method == "reset":
-                    seed_everything(inputs[0])
-                pipe.send(getattr(env, method)(inputs))
-    except Exception as error:
-        with suppress(OSError):  # the learner has left, and needs no reason
-            pipe.send(f"failed: {error}" if isinstance(error, RunError) else f"raised {error!r}")
-            if not isinstance(error, RunError):
-                traceback.print_exc()
+    def set_extra_state(self, state: dict[str, Tensor]) -> None:
+        self.moments.load_state_dict(state)
 
 
 class Envs:
     """N envs that take and give clean arrays, and keep the score of their episodes."""
 
     def __init__(self, args: Args) -> None:
-        self.args = args
-        self.translator = Translator(args)
-        self.obs_size, self.action_size = self.translator.obs_size, self.translator.to_env_actions.size
-        self.spaces = self.translator.spaces
-        check_memory(args, bytes_per_step=8 * (self.obs_size + self.action_size) + 18)
-        self.vector: SerialEnvs | _ProcessEnvs
-        if args.async_envs:
-            self.vector = _ProcessEnvs(args)
-        else:
-            self.vector = SerialEnvs([make_flat_env(args, os.getpid()) for _ in range(args.num_envs)])
-        self.normalizers = {"obs": self.translator.moments, "return": RunningMoments()}
-        self.finished: list[tuple[int, float, int]] = []  # step, return and length, until they are logged
-        self.last_infos: dict[int, dict[str, float]] = {}  # of those episodes, by step
+        apart: Any = extras().env_processes(args) if args.async_envs else None
+        self.envs: list[Any] = apart.envs if apart else [make_env(args) for _ in range(args.num_envs)]
+        self.map = apart.map if apart else map
+        self.obs_space, self.action_space = self.envs[0].observation_space, self.envs[0].action_space
+        self.spaces = {"observation": describe(self.obs_space), "action": describe(self.action_space)}
+        self.obs_size = spaces.flatdim(self.obs_space)
+        self.action_size = int(np.prod(self.action_space.shape or ()))
+        self.args, self.return_moments = args, RunningMoments()
+        self.recent_obs = deque([np.zeros(self.obs_size)], maxlen=32)  # samples for the checkpoint
+        self.finished: list[tuple[int, float, int, dict]] = []  # episodes' last step, return, length and info
 
-    def start(self, steps: int) -> None:
-        """Begin new episodes, with `steps` already taken."""
-        self.steps, size = steps, self.args.num_envs
-        self.scores, self.lengths, self.discounted = np.zeros(size), np.zeros(size, int), np.zeros(size)
-        seeds = _hash_seeds([self.args.seed, steps], size * (rank() + 1))[-size:]
-        self.obs = self._extremes = self.observe(self.vector.reset(seed=seeds)[0])
+    def start(self, policy: Policy, steps: int) -> None:
+        self.policy, self.steps, size = policy, steps, len(self.envs)
+        self.scores, self.lengths, self.discounted = [0.0] * size, [0] * size, np.zeros(size)
+        self.before, self.after = size * rank(), size * (num_workers() - 1 - rank())  # other workers' envs
+        seeded = zip(self.envs, hash_seeds([self.args.seed, steps], self.before + size)[-size:], strict=True)
+        self.observe([flatten(self.obs_space, env.reset(seed=seed)[0]) for env, seed in seeded])
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def step(self, actions: np.ndarray) -> tuple:
         """Returns next_obs, rewards, terminated and truncated. Act on `self.obs`, which follows resets."""
-        actions = self.translator.to_env_actions(actions)
-        flat_obs, rewards, terminated, truncated, info = self.vector.step(actions)
-        first_step = self.steps + 1
-        self.steps += len(actions)
-        self.steps += len(actions) * (num_workers() - 1)  # Workers: the others take this step too
-        first_step += len(actions) * rank()  # Workers: theirs are counted in order of rank
-        check_finite(rewards, "reward", self.steps)
-        self.scores += rewards
-        self.lengths += 1
-        if self.args.norm_reward:
-            rewards = self.scale(rewards)
-        next_obs = self.obs = self.observe(flat_obs)
-
-        if "final_obs" in info:
-            next_obs = next_obs.copy()
-            for i, final_obs in info["final_obs"].items():
-                check_finite(final_obs, "observation", self.steps)
-                next_obs[i] = self.translator.to_inputs(final_obs)
-                self.finished.append((first_step + i, float(self.scores[i]), int(self.lengths[i])))
-                self.last_infos[first_step + i] = info["final_info"][i]
-                self.scores[i] = self.lengths[i] = self.discounted[i] = 0
+        outcomes = self.map(lambda env, one: env.step(one), self.envs, self.policy.to_env_actions(actions))
+        rows, last_obs = [], {}
+        self.steps += self.before  # every worker takes this step, and they are counted in order of rank
+        for i, (obs, reward, terminated, truncated, info) in enumerate(outcomes):
+            obs, reward = flatten(self.obs_space, obs), float(np.asarray(reward).item())
+            self.steps += 1
+            self.scores[i] += reward
+            self.lengths[i] += 1
+            if terminated or truncated:  # reset within the same step, so that no filler step is learnt from
+                self.finished.append((self.steps, self.scores[i], self.lengths[i], info := dict(info or {})))
+                self.scores[i] = self.lengths[i] = 0
+                last_obs[i], obs = obs, flatten(self.obs_space, self.envs[i].reset()[0])
+            rows.append((obs, reward, bool(terminated), bool(truncated), info))
+        self.steps += self.after
+        obs, rewards, terminated, truncated, self.infos = zip(*rows, strict=True)
+        rewards = check_finite(rewards, "reward", self.steps)
+        rewards, next_obs = self.scale(rewards) if self.args.norm_reward else rewards, self.observe(obs)
+        for i, obs in last_obs.items():
+            next_obs[i] = self.policy.to_inputs(check_finite(obs, "observation", self.steps))
+            self.discounted[i] = 0
         return next_obs, rewards, terminated, truncated
 
-    def observe(self, flat_obs: np.ndarray) -> np.ndarray:
-        check_finite(flat_obs, "observation", self.steps)
+    def observe(self, rows: Any) -> np.ndarray:
+        flat_obs = check_finite(rows, "observation", self.steps)
+        self.recent_obs.append(rows[0])
         if self.args.norm_obs:
-            self.normalizers["obs"].update(flat_obs.astype(np.float64))
-        return self.translator.to_inputs(flat_obs)
+            self.policy.moments.update(flat_obs.astype(np.float64))
+        self.obs = self.policy.to_inputs(flat_obs)
+        return self.obs.copy()
 
     def scale(self, rewards: np.ndarray) -> np.ndarray:
         # Detail 30: divide by the spread of the discounted return, so that values stay near 1. The
         # mean stays in: shifting every reward would change whether a long episode is worth having.
         self.discounted = self.args.gamma * self.discounted + rewards
-        self.normalizers["return"].update(self.discounted)
-        scaled = rewards / math.sqrt(self.normalizers["return"].var + 1e-8)
+        self.return_moments.update(self.discounted)
+        scaled = rewards / np.sqrt(self.return_moments.var + 1e-8)
         return scaled.clip(-10, 10)  # Detail 31: so that one freak reward cannot swamp a batch
 
-    def _advise(self, diagnostics: dict[str, float]) -> Iterator[str]:
-        """Whatever would otherwise keep a run from learning without a word."""
-        yield from self.translator.notices
-        seen = np.vstack([self._extremes, self.obs])
-        self._extremes = np.array([seen.min(0), seen.max(0)])
-        if 0 < np.ptp(self._extremes, axis=0).max() < 1e-4 and not self.args.norm_obs:
-            yield "the observations vary by less than 1e-4, too little to learn from; --norm-obs scales them"
-        if diagnostics.get("value_loss", 0) > 1e7 and not self.args.norm_reward:
-            yield "the returns are far too large for the critic to learn; --norm-reward scales them"
-
     def close(self) -> None:
-        self.vector.close()
+        while self.envs:
+            self.envs.pop().close()
 
 
-class Policy(nn.Module):
-    """A trained agent with frozen statistics: `action = policy(raw_observation)`, or a batch of them."""
-
-    def __init__(self, args: Args, checkpoint: dict[str, Any], with_env: bool = True) -> None:
-        """`with_env` makes the env, and checks it. Otherwise the saved spaces serve."""
-        super().__init__()
-        self.translator = Translator(args, None if with_env else checkpoint["spaces"])
-        self.agent, self.device = make_agent(self.translator, replace(args, ortho_init=False)), args.device
-        restore(checkpoint, self.agent, {"obs": self.translator.moments})
-        _check_spaces(checkpoint, self.translator.spaces, args)
-
-    @torch.inference_mode()
-    def forward(self, obs: Any, deterministic: bool = False) -> Any:
-        space, device = self.translator.space, next(self.parameters()).device
-        batch = _split_batch(space, obs)
-        rows = np.array([gym.spaces.flatten(space, _conform(space, one)) for one in batch or [obs]])
-        check_finite(rows, "the policy's input")
-        noise = torch.zeros(1) if deterministic else self.agent.draw_noise(len(rows))
-        actions = self.agent.act(
-            torch.from_numpy(self.translator.to_inputs(rows)).to(device), noise.to(device)
-        )
-        env_actions = self.translator.to_env_actions(actions.cpu().numpy())
-        return env_actions if batch else env_actions[0]
-
-    def get_extra_state(self) -> Tensor:
-        """This puts the normalizer in `state_dict()`, beside the weights."""
-        return torch.tensor(np.array([self.translator.moments.mean, self.translator.moments.var]))
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.translator.moments.mean, self.translator.moments.var = state.cpu().numpy().copy()
+def flatten(space: Any, obs: Any) -> Any:
+    """A copy, since the env may reuse its array. Gymnasium's would mangle what does not fit the space."""
+    is_plain = type(space) is spaces.Box and type(obs) is np.ndarray
+    if is_plain and obs.shape == space.shape and obs.dtype == space.dtype:
+        return obs.flatten()
+    with suppress(TypeError, ValueError, LookupError, OverflowError):
+        if isinstance(space, spaces.Discrete | spaces.OneOf) and space.contains(obs):
+            return spaces.flatten(space, obs)
+        if isinstance(space, spaces.Dict | spaces.Tuple) and len(obs) == len(space):
+            return np.concatenate([flatten(part, obs[key]) for key, part in parts_of(space)])
+        cast = np.array(obs, space.dtype).reshape(space.shape)
+        is_intact = space.dtype.kind == "f" or np.array_equal(cast.ravel(), np.ravel(obs))
+        is_upright = np.squeeze(obs).shape in (cast.squeeze().shape, (cast.size,))
+        if is_intact and is_upright and (isinstance(space, spaces.Box) or space.contains(cast)):
+            return spaces.flatten(space, cast)
+    raise RunError(f"an observation does not fit its space, {space}: {obs!r:.200}")
 
 
-def play_episodes(policy: Policy, seeds: list[int], args: Args, video: Path | None = None) -> list[float]:
-    """The return of one evaluation episode per seed."""
-    scores, cut = [0.0] * len(seeds), False
-    env = make_env(args, render_mode="rgb_array") if video else make_env(args)
-    space = env.observation_space
-    with env, open_video(video, env.metadata.get("render_fps", 30)) as film:
-        for episode, seed in enumerate(seeds):
-            obs, _ = env.reset(seed=seed)
-            for length in count(1):
-                if film is not None:
-                    film.append_data(env.render())
-                action = policy(_conform(space, obs), args.deterministic)
-                obs, reward, terminated, truncated, _ = env.step(action)
-                scores[episode] += np.asarray(reward).item()
-                if terminated or truncated or is_endless(env, length):
-                    cut |= not (terminated or truncated)
-                    break
-    if cut:
-        notify(CAP_NOTICE)
-    return scores
+def parts_of(space: Any) -> list[tuple[Any, Any]]:
+    return list(space.items() if isinstance(space, spaces.Dict) else enumerate(getattr(space, "spaces", ())))
 
 
-def is_endless(env: gym.Env, length: int) -> bool:
-    if length < EPISODE_CAP:
-        return False
-    while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.TimeLimit):
-        env = env.env
-    return not isinstance(env, gym.wrappers.TimeLimit)
+def split_batch(space: Any, obs: Any) -> list[Any] | None:
+    part, values = space, obs
+    with suppress(TypeError, ValueError, LookupError):
+        while parts := parts_of(part):  # a batch of a Dict is a dict of batches
+            part, values = parts[0][1], values[parts[0][0]]
+        if np.ndim(values) > 0 and np.shape(values)[1:] == part.shape:
+            return list(gym.vector.utils.iterate(gym.vector.utils.batch_space(space), obs))
+    return None
 
 
-# ---- Runs ----------------------------------------------------------------------------------------
-# Folders, logs, checkpoints and the command line. Nothing below is part of the algorithm.
+def describe(space: Any) -> dict[str, Any]:
+    """As plain data, so that a policy loads without its env."""
+    kind = next(k for k in type(space).__mro__ if k.__module__.startswith("gymnasium.spaces")).__name__
+    if parts := parts_of(space):
+        return {"kind": kind, "parts": [(key, describe(part)) for key, part in parts]}
+    require(kind in ("Box", "Discrete", "MultiDiscrete", "MultiBinary"), f"{kind} spaces are not supported")
+    names = [name for name in ("low", "high", "nvec", "n", "start") if hasattr(space, name)]
+    described = {"kind": kind} | {name: np.asarray(getattr(space, name)).tolist() for name in names}
+    return described if kind == "MultiBinary" else described | {"dtype": str(space.dtype)}
 
-SCRIPT = "dppo"  # written into checkpoints, so that a renamed copy of this file still opens them
-FORMAT_VERSION = 2
-# These belong to one command, and never carry over from a saved run.
-SOURCES = {"run_dir", "resume", "init_from", "eval", "config"}
-# These do not affect what is learnt, so a resumed run may change them.
-FREE_SETTINGS = {
-    *("total_timesteps", "checkpoint_every", "eval_episodes", "deterministic", "capture_video"),
-    *("eval_every", "stop_at_return", "log_info", "quiet"),
-    *("device", "num_threads", "torch_deterministic", "async_envs", "compile"),
-    *("track", "wandb_project_name", "wandb_entity", "wandb_group"),
-}
-_ENV_SETTINGS = {"env_id", "env_kwargs", "wrappers", "max_episode_frames"}
-POSITIVE_SETTINGS = {
-    *("total_timesteps", "num_steps", "num_threads", "adam_eps", "max_grad_norm"),
-    *("num_envs", "num_minibatches", "update_epochs"),
-    *("hidden_sizes", "clip_coef", "vf_clip_coef", "target_kl", "penalty_target"),
-}
-_NON_NEGATIVE_SETTINGS = {
-    *("seed", "learning_rate", "ent_coef", "vf_coef", "cg_damping", "penalty_coef"),
-    *("eval_episodes", "eval_every", "checkpoint_every"),
-}
-_LOG_COLUMNS = {
-    "episodes.csv": ["global_step", "return", "length"],
-    "evaluations.csv": ["global_step", "mean_return", "std_return"],
-}
-_JSON_TYPES = (int, bool, float, str, dict, list, tuple, NoneType)
-_Callback = Callable[[int, dict[str, float], Policy], object]
+
+def build(kind: str, parts: Any = (), **fields: Any) -> gym.Space:
+    if built := [(key, build(**part)) for key, part in parts]:
+        return getattr(spaces, kind)(built if kind == "Dict" else [part for _, part in built])
+    bounds = {end: np.array(fields[end], fields["dtype"]) for end in ("low", "high") if end in fields}
+    return getattr(spaces, kind)(**fields | bounds)
+
+
+# ---- Runs: nothing below is part of the algorithm ------------------------------------------------
+SCRIPT, FORMAT_VERSION = "dppo", 3  # in checkpoints, so that a renamed copy still opens them
+linecache.checkcache(FILE := train.__code__.co_filename)
+SOURCE = "".join(linecache.getlines(FILE))  # read now, since the file may be edited while it runs
+CUT_NOTE = "note: episodes are cut at 10000 steps; set a limit with --env-kwargs max_episode_steps N"
 
 
 class RunError(Exception):
     """A fault that the user can put right. The command line prints it with no traceback."""
 
 
-class _WorkerError(RunError, ConnectionError):
-    """Another process failed, so the weights here are sound and worth saving."""
+class WorkerError(RunError):
+    """Another worker failed, so the weights here are sound and worth saving."""
 
 
-def notify(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr, flush=True)
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise RunError(message)
 
 
-def _say(text: str, end: str = "\n") -> None:
-    """Print. If nobody reads any more, as after `| head`, save and stop as a signal would have us."""
-    is_stopping = sys.exception() is not None
-    try:
-        print(text, end=end, flush=True)
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not is_stopping:
-            raise SystemExit(141) from None
+def check_finite(values: Any, what: str, step: int | None = None) -> np.ndarray:
+    array = np.asarray(values)  # a NaN fails both tests, and the quick one nearly always settles it
+    if float(np.vdot(array, array)) < 1e38 or float(np.abs(array).max()) < 3.4e38:
+        return array
+    fault = "too large for float32" if np.isfinite(array).all() else "NaN or infinite"
+    raise RunError(f"{what} is {fault}" + ("" if step is None else f" at step {step}"))
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def check_settings(args: Args) -> None:
+    def check(names: str, rule: str, holds: Callable[[float], bool]) -> None:
+        for name in names.split():
+            for x in np.ravel([] if vars(args).get(name) is None else vars(args)[name]).tolist():
+                require(x < 2**63, f"--{name.replace('_', '-')} must be finite and under 2^63, not {x}")
+                require(holds(x), f"--{name.replace('_', '-')} must be {rule}, not {x}")
+
+    check("gamma gae_lambda", "between 0 and 1", lambda x: 0 <= x <= 1)
+    check("init_log_std", "between -40 and 40", lambda x: abs(x) < 40)
+    check("eval_episodes", "between 0 and a million", lambda x: 0 <= x <= 1e6)
+    check("seed learning_rate ent_coef vf_coef checkpoint_every", "0 or more", lambda x: x >= 0)
+    check("total_timesteps num_envs num_steps hidden_sizes num_threads adam_eps", "positive", lambda x: x > 0)
+    check("update_epochs num_minibatches max_grad_norm", "positive", lambda x: x > 0)
+    check("clip_coef vf_clip_coef target_kl penalty_target", "positive", lambda x: x > 0)
+    check("penalty_coef", "0 or more", lambda x: x >= 0)
+    size, budget = args.num_envs * args.num_steps, args.total_timesteps
+    batch = f"one batch, --num-envs {args.num_envs} x --num-steps {args.num_steps} = {size} steps"
+    whole = f"{batch}, for each of {num_workers()} workers" if num_workers() > 1 else batch
+    require(budget >= size * num_workers(), f"--total-timesteps {budget:.0f} is less than {whole}")
+    rows = size // args.num_minibatches  # a lone advantage would be standardized to 0
+    require(rows > args.norm_adv, f"{batch}, is too few for --num-minibatches {args.num_minibatches}")
 
 
-def _format_return(score: float) -> str:
-    return f"{score:.1f}" if abs(score) >= 10 else str(float(f"{score:.3g}"))
+def extras(needed_for: str = "") -> Any:
+    """The one door to the onefile-rl package. None if it is not installed, unless something needs it."""
+    package = None
+    with suppress(ModuleNotFoundError):
+        package = import_module("onefile_rl.extras").connect(globals(), version=1)
+    require(package or not needed_for, f"{needed_for} needs onefile-rl: run `pip install .` in its clone")
+    return package
 
 
-def check_finite(values: Any, what: str, step: int | None = None) -> None:
-    # A NaN fails both tests. The first is the quicker, and nearly always settles it.
-    if not (float(np.vdot(values, values)) < 1e38 or float(np.abs(values).max()) < 3.4e38):
-        fault = "too large for float32" if np.isfinite(values).all() else "NaN or infinite"
-        raise RunError(f"{what} is {fault}" + ("" if step is None else f" at step {step}"))
-
-
-def check_learning(args: Args) -> None:
-    batch_size = args.num_envs * args.num_steps
-    batch = f"--num-envs {args.num_envs} x --num-steps {args.num_steps} = {batch_size} steps"
-    if args.total_timesteps < batch_size * num_workers():
-        whole = f"{batch} for each of {num_workers()} workers"
-        raise RunError(f"--total-timesteps {args.total_timesteps:.0f} is less than one batch: {whole}")
-    least = 2 if args.norm_adv else 1  # a lone advantage would be standardized to 0
-    if batch_size < least * args.num_minibatches:
-        raise RunError(f"{batch}, too few for --num-minibatches {args.num_minibatches} of {least} or more")
-
-
-@torch.no_grad()
-def remake_batch(agent: Agent, buffer: RolloutBuffer, args: Args) -> Batch:
-    """For --recompute-advantages: the same transitions and stored log-probs, judged by today's critic."""
-    buffer, shape = copy(buffer), buffer.rewards.shape
-    # New arrays, since the first batch shares the old ones.
-    buffer.values = agent.value(as_rows(buffer.obs, args.device)).view(shape).cpu().numpy()
-    buffer.next_values = agent.value(as_rows(buffer.next_obs, args.device)).view(shape).cpu().numpy()
-    return make_batch(buffer, args)
-
-
-def check_ranges(args: Args) -> None:
-    """Settings that you add are yours to check, unless you list them above."""
-    sizes = POSITIVE_SETTINGS | _NON_NEGATIVE_SETTINGS
-    for name, setting in plain(args).items():
-        for value in setting if isinstance(setting, list) else [setting]:
-            if not isinstance(value, int | float):
-                continue
-            for broken, rule in [
-                (value != value or (name in sizes and not value < 2**63), "finite and under 2^63"),
-                (name == "init_log_std" and not abs(value) < 40, "between -40 and 40"),
-                (name in ("gamma", "gae_lambda") and not 0 <= value <= 1, "between 0 and 1"),
-                (name in POSITIVE_SETTINGS and value <= 0, "positive"),
-                (name in sizes and value < 0, "0 or more"),
-            ]:
-                if broken:
-                    raise RunError(f"{flag(name)} must be {rule}, not {value}")
-
-
-def check_memory(args: Args, bytes_per_step: int) -> None:
-    # Allocating is no test: the system promises memory freely, then kills the run when it is used.
-    num_envs, widths = vars(args).get("num_envs", 1), vars(args).get("hidden_sizes", ())
-    envs = f"--num-envs {num_envs} x " if "num_envs" in vars(args) else ""
-    # Rough sizes. A rollout passes through the network whole; each weight has a dozen copies, and a twin.
-    per_env = args.num_steps * (bytes_per_step + 8 * max(widths, default=0)) + 100_000
-    weights = sum(fan_in * fan_out for fan_in, fan_out in pairwise([bytes_per_step // 8, *widths]))
-    needs = {
-        f"a rollout of {envs}--num-steps {args.num_steps}": num_envs * per_env,
-        f"--hidden-sizes {' '.join(map(str, widths))}": 100 * weights,
-    }
-    for what, size in sorted(needs.items(), key=lambda need: -need[1]):
-        if sys.platform != "win32" and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
-            raise RunError(f"{what} needs {size / 1e9:,.1f} GB, more than this machine's memory")
-
-
-def device_works(device: str) -> bool:
-    with suppress(RuntimeError, AssertionError, ImportError):
-        return torch.zeros(1, device=device).item() == 0
-    return False
-
-
-def check_encoder() -> None:
-    try:
-        import_module("imageio")
-        import_module("imageio_ffmpeg").get_ffmpeg_exe()
-    except (ImportError, RuntimeError) as error:
-        raise RunError("--capture-video needs an encoder: pip install imageio imageio-ffmpeg") from error
-
-
-def open_video(path: Path | None, fps: float) -> AbstractContextManager:
-    if path is None:
-        return nullcontext()
-    with writing_to(path):
-        path.parent.mkdir(exist_ok=True)
-    return import_module("imageio").get_writer(path.resolve(), fps=fps, macro_block_size=2)
-
-
-def check_video(args: Args) -> None:
-    """Draw one frame now, rather than find out after hours of training that it cannot be done."""
-    check_encoder()
-    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "egl")
-    try:
-        with make_env(args, render_mode="rgb_array") as env:
-            env.reset(seed=0)
-            if np.asarray(env.render()).ndim != 3:
-                raise ValueError("render() returns no image")
-    except Exception as error:  # graphics drivers raise errors of every type
-        hint = "classic envs need pygame-ce, and MuJoCo with no screen needs EGL or MUJOCO_GL=osmesa"
-        raise RunError(f"--capture-video cannot film {args.env_id}: {error} ({hint})") from error
-
-
-def _new_args(cls: type[Args], **given: object) -> Args:
-    args = object.__new__(cls)
-    object.__setattr__(args, "_given", frozenset(given))
-    return args
-
-
-def _set_setting(args: Any, name: str, value: object) -> None:
-    if name in vars(args) and name != "_given":
-        args._given |= {name}
-    object.__setattr__(args, name, value)
-
-
-# Args remember which settings were passed or assigned, since a saved run or a config supplies the rest.
-Args.__new__, Args.__setattr__ = _new_args, _set_setting  # type: ignore[assignment, method-assign]
-
-
-def plain(args: Args) -> dict[str, Any]:
-    """The settings as JSON holds them, which is also what a checkpoint can load safely."""
-
-    def simplify(value: Any) -> Any:
-        if isinstance(value, np.generic | np.ndarray | Tensor):
-            return value.tolist()
-        return value.value if isinstance(value, Enum) else os.fspath(value)
-
-    settings = asdict(args)
-    for name, value in settings.items():
-        try:
-            settings[name] = json.loads(json.dumps(value, default=simplify))
-        except TypeError as error:
-            raise RunError(f"settings must be plain numbers, text, lists or dicts: {name}={value}") from error
-    return settings
-
-
-def to_args(settings: dict[str, Any], kind: Any = Args) -> Args:
-    """The inverse of `plain`. A setting newer than the saved run takes its default."""
-    values, hints = {}, get_type_hints(kind)
-    for setting in fields(kind):
-        name, value = setting.name, settings.get(setting.name, setting.default)
-        if setting.init and value is not setting.default:
-            try:
-                values[name] = value if value == setting.default else _as_type(value, hints[name])
-            except (TypeError, ValueError, OverflowError) as error:
-                expected = inspect.formatannotation(hints[name])
-                raise RunError(f"{flag(name)} must be {expected}, not {value!r}") from error
-    return kind(**values)
-
-
-def _as_type(value: Any, hint: Any) -> Any:
-    kind, options = get_origin(hint) or hint, get_args(hint)
-    if kind in (UnionType, Union):
-        for option in options:
-            with suppress(TypeError, ValueError):
-                return _as_type(value, option)
-    elif is_dataclass(kind):
-        return to_args(dict(value), kind)
-    elif isinstance(kind, type) and issubclass(kind, Enum | Path):
-        return kind(value)
-    elif kind in (tuple, list) and isinstance(value, list | tuple):
-        item = options[0] if len(set(options) - {...}) == 1 else Any
-        return kind(_as_type(part, item) for part in value)
-    elif kind in (int, bool) and kind(value) == value:
-        return kind(value)
-    elif kind is Literal:
-        return options[options.index(value)]
-    elif kind not in _JSON_TYPES or isinstance(value, int | float if kind is float else kind):
-        return value
-    raise ValueError(value)
-
-
-def _override(base: dict[str, Any], args: Args, given: set[str], folder: Path | None) -> Args:
-    """`base` with the given settings on top. If it is a run's, `folder` says whose."""
-    asked = plain(args)
-    settings = asked | base | {name: asked[name] for name in given}
-    if "env_kwargs" in settings and settings["env_id"] != base.get("env_id", settings["env_id"]):
-        settings["env_kwargs"] = asked["env_kwargs"]
-    elif "env_kwargs" in settings:
-        settings["env_kwargs"] = base.get("env_kwargs", {}) | asked["env_kwargs"]
-    merged = to_args(settings, type(args))
-    if folder:
-        _check_saved_code(merged, set(base) - given, folder)
-    return merged
-
-
-def _find_config(name: str) -> Path:
-    """A file, or else one of the presets that are installed with onefile-rl."""
-    if Path(name).is_file() or not re.fullmatch(r"[\w-]+", name):
-        return Path(name)
-    package = find_spec("onefile_rl")
-    if not (package and package.origin):
-        raise RunError(f"--config {name}: no such file, and a preset needs onefile-rl installed, or its path")
-    files = sorted(Path(package.origin).parent.glob(f"presets/{SCRIPT}/*.toml"))
-    presets = {file.stem: file for file in files}
-    if name.lower() not in presets:
-        raise RunError(
-            f"--config {name}: no such file or preset ({SCRIPT}.py has {', '.join(presets) or 'none'})"
-        )
-    return presets[name.lower()]
-
-
-def _apply_config(args: Any) -> Args:
-    """The settings of a TOML file or of a run's config.json, overridden by those that were given."""
-    path, known = _find_config(args.config), plain(args)
-    is_runs = path.suffix.lower() == ".json"
-    try:
-        written = dict((json.loads if is_runs else tomllib.loads)(path.read_text(encoding="utf-8-sig")))
-        settings = {key.lower().replace("-", "_"): value for key, value in written.items()}
-        if len(settings) < len(written):
-            raise ValueError("it has one setting twice, in different spellings")
-        for name, value in list(settings.items()):
-            if is_runs and name in SOURCES | {"versions"}:
-                del settings[name]
-            elif name not in known:
-                guesses = "".join(f"; did you mean {guess}?" for guess in get_close_matches(name, known, 1))
-                raise ValueError(f"{SCRIPT}.py has no setting {name}{guesses}")
-            elif value == "None" and not is_runs:  # TOML has no word for it
-                settings[name] = None
-        to_args(settings, type(args))
-    except (OSError, TypeError, ValueError, RunError) as error:
-        raise RunError(f"--config {path}: {getattr(error, 'strerror', error)}") from error
-    merged = _override(settings, args, set(args._given), path.parent if is_runs else None)
-    object.__setattr__(merged, "_given", args._given | set(settings))
-    return merged
-
-
-def merge_saved_settings(args: Args, folder: str) -> Args:
-    """The saved run's settings, overridden by those that were given."""
-    checkpoint = load_checkpoint(folder, together=True)
-    saved, asked, defaults = checkpoint["args"], plain(args), plain(Args())
-    if args.resume and "mean_return" in checkpoint:
-        raise RunError(
-            f"resuming {folder} would overwrite that best policy: use --init-from, or resume its run"
-        )
-    if args.resume and (foreign := sorted(set(saved) - set(asked))):
-        unknown = ", ".join(map(flag, foreign))
-        raise RunError(f"this script cannot restore {unknown}: resume {folder} with the copy that wrote it")
-    old = plain(to_args(saved, type(args)))
-    changed_defaults = {name for name in defaults if asked[name] != defaults[name]}
-    given = set(attrgetter("_given")(args)) | SOURCES | changed_defaults
-    if not args.resume:
-        given |= FREE_SETTINGS - {"total_timesteps"}
-    elif not device_works(old["device"]):
-        given.add("device")
-    merged = _override(old, args, given & set(asked), Path(folder))
-
-    new = plain(merged)
-    changed = {name for name in old if old[name] != new[name]} - SOURCES - FREE_SETTINGS
-    for name in sorted(changed & {"norm_obs", "activation"}) if args.init_from else []:
-        raise RunError(f"{flag(name)} cannot change: the weights in {folder} expect {old[name]}")
-    refused = changed - ({"seed", *_ENV_SETTINGS} if args.eval else set())
-    if refused and not args.init_from:
-        changes = ", ".join(f"{flag(name)} from {old[name]} to {new[name]}" for name in sorted(refused))
-        raise RunError(f"a saved run cannot change {changes}; use --init-from to start a new run from it")
-    return merged
-
-
-def _is_own_env(checkpoint: dict[str, Any], args: Args) -> bool:
-    saved, asked = plain(to_args(checkpoint["args"], type(args))), plain(args)
-    return all(saved[name] == asked[name] for name in _ENV_SETTINGS & set(asked))
-
-
-def prepare(args: Args, training: bool = True) -> Args:
+@contextmanager
+def prepared(args: Args) -> Iterator[Args]:
     """Complete and check the settings, then set up torch and the random streams."""
-    if args.config is not None:
-        args = _apply_config(args)
-    if training and args.eval:
-        raise RunError("train() does not take eval: call evaluate(folder) or load_policy(folder)")
-    sources = [folder for folder in (args.resume, args.init_from, args.eval) if folder is not None]
-    if len(sources) > 1 or "" in sources:
-        raise RunError("give one folder to one of --resume, --init-from and --eval")
-    same_folder = args.resume or args.eval
-    if same_folder and args.run_dir and Path(args.run_dir).resolve() != Path(same_folder).resolve():
-        raise RunError("--run-dir is for a new run: --resume and --eval write into the saved run's folder")
-    if sources:
-        args = merge_saved_settings(args, sources[0])
-    check_ranges(args)
-    # NumPy's numbers become Python's. A dict reaches its user as it was given, though it is saved as JSON.
-    dicts: Any = {name: value for name, value in vars(args).items() if isinstance(value, dict)}
-    args = replace(to_args(plain(args), type(args)), **dicts)
-    if args.eval_episodes == 0 and (args.eval or args.capture_video or args.eval_every):
-        raise RunError("--eval-episodes 0 leaves nothing for --eval, --eval-every or --capture-video to do")
-    if args.stop_at_return is not None and not args.eval_every:
-        raise RunError("--stop-at-return needs --eval-every, whose evaluations it watches")
-    _check_workers(args)  # Workers: they must agree
-    if not device_works(args.device):
-        raise RunError(f"--device {args.device} is not available here; try --device cpu")
-    check_learning(args)
-    if args.capture_video and rank() == 0:
-        check_video(args)
-    torch.set_num_threads(args.num_threads)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    seed_everything(args.seed)
-    return replace(args, total_timesteps=int(args.total_timesteps))
-
-
-@contextmanager
-def _random_streams_to_ourselves() -> Iterator[None]:
-    """Runs in threads take turns, since they would draw from the same global streams."""
-    # The lock lives beside the stream that it guards, where other scripts and copies find it too.
-    lock = vars(torch.random).setdefault("_onefile_rl_lock", threading.RLock())
-    if not lock.acquire(blocking=False):
-        notify("waiting for another thread's run to end; use processes to train side by side")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-@contextmanager
-def _prepared(args: Args, training: bool = True) -> Iterator[Args]:
-    with _random_streams_to_ourselves():
-        yield _resumed_if_restarted(prepare(args, training))
+    settings = list(vars(Args()))
+    optional = settings[settings.index("config") : settings.index("track") + 1]  # the last group of Args
+    flags = [name for name in optional if getattr(args, name) not in (getattr(Args, name), [])]
+    package = extras(needed_for=", ".join(f"--{name.replace('_', '-')}" for name in flags))
+    with package.session(args) if package else nullcontext(args) as args:
+        args = replace(args, **{key: x.item() for key, x in vars(args).items() if isinstance(x, np.generic)})
+        check_settings(args)
+        require("cuda" not in args.device or torch.cuda.is_available(), "--device cuda finds no GPU")
+        torch.set_num_threads(args.num_threads)
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        seed_everything(args.seed)
+        yield args
 
 
 def seed_everything(seed: int) -> None:
@@ -1540,661 +850,256 @@ def seed_everything(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
-def _hash_seeds(entropy: list[int], number: int, stream: int | None = None, bits: int = 31) -> list[int]:
-    """Hashed, since seed + i would give runs 1 and 2 most streams in common. Envs in C take 31 bits."""
-    sequence = np.random.SeedSequence(entropy, spawn_key=[] if stream is None else [stream])
-    return [seed % 2**bits for seed in sequence.generate_state(number).tolist()]
+def hash_seeds(entropy: list[int], number: int, *stream: int) -> list[int]:
+    """Hashed, since seed + i would give runs 1 and 2 most envs in common. Envs in C take 31 bits."""
+    return (np.random.SeedSequence(entropy, spawn_key=stream).generate_state(number) % 2**31).tolist()
 
 
-@contextmanager
-def writing_to(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror or error}") from error
+def plain(args: Args) -> dict[str, Any]:
+    """The settings as JSON holds them, which is also what a checkpoint can load safely."""
+    return json.loads(json.dumps(asdict(args), default=lambda x: getattr(x, "tolist", x.__str__)()))
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | dict[str, Any]) -> None:
     """A reader, or a run after a crash, finds the old file or the new one and never a part."""
-    draft = path.with_name(path.name + ".tmp")
-    with writing_to(path):
-        try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name(f"{path.name}.tmp").open("wb") as draft:
+        draft.write(content if isinstance(content, bytes) else json.dumps(content, indent=2).encode())
+        draft.flush()
+        os.fsync(draft.fileno())
+    os.replace(draft.name, path)
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
+@dataclass
+class Run:
+    """A run's folder. Entering starts the envs; leaving, even by Ctrl-C, saves the last whole update."""
+
+    args: Args
+    budget: int
+    policy: Policy
+    optimizer: torch.optim.Optimizer
+    envs: Envs
+    extra_state: dict[str, Any]
+    callback: Callable | None
+
+    def __enter__(self) -> Self:
+        args, now = self.args, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        name = re.sub(r"[^A-Za-z0-9_.-]", "-", f"{args.env_id:.60}__{args.exp_name:.60}__{args.seed}__{now}")
+        self.folder = Path(args.resume or args.run_dir or f"runs/{name}").expanduser()
+        self.first_step, self.source, self.settings = 0, f"source/{Path(FILE).name}", plain(args)
+        with ExitStack() as self.resources:
+            self.watch = package.attach(self) if (package := extras()) else nullcontext  # this may resume
+            self.take_snapshot(self.first_step)
+            self.envs.start(self.policy, self.first_step)
+            self.write_first_files()
+            # purge_step hides whatever an interrupted run logged after its checkpoint.
+            self.writer = SummaryWriter(self.folder.resolve(), purge_step=self.first_step + 1, flush_secs=2)
+            self.resources.callback(self.writer.close)
+            self.resources = self.resources.pop_all()
+        self.stopped, self.returns = False, deque[float](maxlen=100)
+        self.start_time = self.show_time = time.perf_counter()
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        with self.resources:
+            if kind is not RunError:  # on the way to a NaN, the latest weights are suspect
+                self.save()
+        if not self.args.quiet:
+            print("\n" * sys.stdout.isatty() + f"The run is in {self.folder}")
+
+    def lock(self) -> None:
+        if sys.platform != "win32":
+            fcntl, descriptor = import_module("fcntl"), os.open(self.folder, os.O_RDONLY)
+            self.resources.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # some network file systems have no locks, which must not stop us
+                is_held = isinstance(error, BlockingIOError)
+                require(not is_held, f"another process is still training in {self.folder}")
+
+    def write_first_files(self) -> None:
+        libraries = {"torch", "gymnasium", "numpy", "tensorboard", "tyro", "mujoco", "ale_py"}
+        versions = {name: metadata.version(name) for name in sorted(libraries & set(sys.modules))}
+        record = {"source": self.source, "versions": {"python": sys.version.split()[0]} | versions}
+        files: dict[str, Any] = {self.source: SOURCE.encode(), "config.json": self.settings | record}
+        if not self.args.resume:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.lock()
+            files["episodes.csv"] = b"global_step,return,length\n"
+            is_taken = any((self.folder / name).exists() for name in [*files, "checkpoint.pt"])
+            require(not is_taken, f"{self.folder} already holds a run: use --resume, or another --run-dir")
+        self.save()
+        for name, content in files.items():
+            write_atomically(self.folder / name, content)
+
+    def record(self, diagnostics: dict[str, float]) -> None:
+        """Log one update and its episodes. Call back, save and show progress, as each is due."""
+        step, now, episodes = self.envs.steps, time.perf_counter(), self.envs.finished
+        weights = [weight.detach().sum().item() for weight in self.policy.parameters()]
+        check_finite([*diagnostics.values(), *weights], "the loss or its gradient", step)
+        speed = (step - self.first_step) / (now - self.start_time)
+        metrics = {"charts/learning_rate": self.optimizer.param_groups[0]["lr"], "charts/SPS": speed}
+        metrics |= {f"losses/{name}": value for name, value in diagnostics.items()}
+        with self.watch(metrics), (self.folder / "episodes.csv").open("a", buffering=1) as file:
+            for tag, value in metrics.items():
+                self.writer.add_scalar(tag, value, step)
+            for last_step, score, length, _ in episodes:
+                file.write(f"{last_step},{score},{length}\n")
+                self.writer.add_scalar("charts/episodic_return", score, last_step)
+                self.writer.add_scalar("charts/episodic_length", length, last_step)
+                self.returns.append(score)
+            self.take_snapshot(step)
+        if self.callback:
+            means = np.mean([episode[1:3] for episode in episodes], 0).tolist() if episodes else []
+            metrics |= zip(["charts/episodic_return", "charts/episodic_length"], means, strict=False)
+            with torch.random.fork_rng(devices=[]):  # so that trying the policy does not change the training
+                self.stopped |= bool(self.callback(step, metrics, deepcopy(self.policy)))
+        episodes.clear()
+        if now - self.save_time >= self.args.checkpoint_every:
+            with suppress(PermissionError):  # Windows cannot replace a file that is open: try again later
+                self.save()
+        if not self.args.quiet and (now >= self.show_time or step >= self.budget):
+            self.show_time = now + (0.2 if sys.stdout.isatty() else 10)
+            self.show_progress(step, speed, diagnostics)
+
+    def show_progress(self, step: int, speed: float, diagnostics: dict[str, float]) -> None:
+        time_left = timedelta(seconds=round(max(self.budget - step, 0) / speed))
+        score = f"{np.mean(self.returns):.4g}" if self.returns else "-"
+        line = f"{min(step / self.budget, 1):4.0%}  {time_left} left  return {score}  {speed:.0f} steps/s"
+        line += f"  approx-KL {diagnostics['approx_kl']:.2g}  clip {diagnostics['clipfrac']:.2f}"
+        print(f"\r{line:79.79}" if sys.stdout.isatty() else f"{line}\n", end="", flush=True)
+
+    def take_snapshot(self, step: int) -> None:
+        """Serialize the state between updates, so that an interrupt at any moment has a whole one to save."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = float(group["lr"])  # a schedule's NumPy number could not be loaded again
+        with torch.random.fork_rng(devices=[]):
+            obs = torch.tensor(np.array(self.envs.recent_obs))
+            noise = self.policy.agent.draw_noise(len(obs)).detach()
+        normalizers = {"obs": self.policy.moments, "return": self.envs.return_moments}
+        record = {"format_version": FORMAT_VERSION, "script": SCRIPT, "source": self.source}
+        record |= {"args": self.settings, "spaces": self.envs.spaces, "global_step": step}
+        record |= {"agent": self.policy.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
+        record["normalizers"] = {name: moments.state_dict() for name, moments in normalizers.items()}
+        record["extra_state"] = {name: part.state_dict() for name, part in self.extra_state.items()}
+        record |= {"rng": torch.get_rng_state(), "samples": (obs, noise, self.policy.answer(obs, noise))}
+        torch.save(record, content := io.BytesIO())
+        self.snapshot = content.getvalue()
+
+    def save(self) -> None:
+        torch.load(io.BytesIO(self.snapshot), weights_only=True)  # better none than one that cannot be loaded
+        write_atomically(self.folder / "checkpoint.pt", self.snapshot)
+        self.save_time = time.perf_counter()
+
+    def finish(self) -> Policy:
+        self.envs.close()  # first, since some simulators allow only one live instance
+        if self.args.eval_episodes:
+            write_atomically(self.folder / "eval.json", measure(self.policy, self.args, self.envs.steps))
+        return self.policy
 
 
-def _write_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> None:
-    content = io.BytesIO()
+def measure(policy: Policy, args: Args, step: int, seeds: Any = None) -> dict[str, Any]:
+    """Play --eval-episodes episodes. One that has no time limit is cut at 10,000 steps."""
+    seed_everything(args.seed)
+    returns, cut = [], 0
+    with extras().filmed_env(args, step) if args.capture_video else make_env(args) as env:
+        for seed in seeds or hash_seeds([args.seed], args.eval_episodes, 1):
+            obs, score = env.reset(seed=seed)[0], 0.0
+            for _ in range(max(10_000, getattr(env.spec, "max_episode_steps", 0) or 0)):
+                action = policy.pick([obs], args.deterministic)[0]
+                obs, reward, terminated, truncated, _ = env.step(action)
+                score += np.asarray(reward).item()
+                if terminated or truncated:
+                    break
+            returns.append(check_finite(score, "an evaluation's reward", step).item())
+            cut += not (terminated or truncated)
+    mean, std = np.mean(returns).item(), np.std(returns).item()
+    if cut:
+        print(CUT_NOTE, file=sys.stderr)
+    if not args.quiet:
+        print(f"Evaluation: return {mean:.5g} +/- {std:.3g} over {len(returns)} episodes")
+    result = {"mean_return": mean, "std_return": std, "returns": returns, "cut_episodes": cut}
+    return result | {"global_step": step, "deterministic": args.deterministic, "settings": plain(args)}
+
+
+def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     try:
-        torch.save(checkpoint, content)
-        _unpack(content.getvalue())
-    except Exception as error:  # better no new checkpoint than one that cannot be loaded
-        advice = "keep only tensors, numbers, text, lists and dicts in each state_dict()"
-        raise RunError(f"the checkpoint could not be read back, so it was not saved: {advice}") from error
-    write_atomically(folder / "checkpoint.pt", content.getvalue())
-
-
-def _unpack(content: bytes) -> dict[str, Any]:
-    # torch.load checks no CRC, and zipfile does. Repacking lets torch see only bytes that passed.
-    checked = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(content)) as saved, zipfile.ZipFile(checked, "w") as repacked:
-        for name in saved.namelist():
-            repacked.writestr(name, saved.read(name))
-    checked.seek(0)
-    return torch.load(checked, map_location="cpu", weights_only=True)
-
-
-def load_checkpoint(folder: str | Path, together: bool = False) -> dict[str, Any]:
-    path, content = Path(folder) / "checkpoint.pt", b""
-    with suppress(OSError):
-        content = path.read_bytes() or b"empty"
-    if together:  # Workers: all call this, and only the first needs the file
-        content = from_first_worker(content)
-    if not content:
-        raise RunError(f"{folder} is not a run folder, which would hold a readable checkpoint.pt")
-    try:
-        checkpoint = _unpack(content)
+        content = (path := Path(run_dir, "checkpoint.pt")).read_bytes()
+        require(zipfile.ZipFile(io.BytesIO(content)).testzip() is None, "a wrong CRC")  # torch checks none
+        checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         version, script = int(checkpoint["format_version"]), checkpoint["script"]
     except Exception as error:  # damaged files raise errors of every type
-        raise RunError(f"{path} is truncated, damaged or not a checkpoint of this project") from error
-    if version > FORMAT_VERSION:
-        raise RunError(f"{path} has format {version}, newer than this script's {FORMAT_VERSION}: upgrade it")
-    if script != SCRIPT:
-        raise RunError(f"{path} was written by {script}.py, and this is {SCRIPT}.py")
-    needed = {"args", "global_step", "agent", "optimizer", "normalizers", "rng"}
-    if missing := needed.union(["spaces", "extra_state"] if version > 1 else []) - set(checkpoint):
-        raise RunError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}")
+        fault = "truncated, damaged or not a checkpoint of this project" if path.exists() else "missing"
+        raise RunError(f"{path} is {fault}") from error
+    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than this script's: upgrade it")
+    require(script == SCRIPT, f"{path} was written by {script}.py, and this is {SCRIPT}.py")
     return checkpoint
 
 
-def restore(checkpoint: dict[str, Any], agent: Agent, normalizers: dict[str, Any]) -> None:
-    saved = {name: tuple(tensor.shape) for name, tensor in checkpoint["agent"].items()}
-    needed = {name: tuple(tensor.shape) for name, tensor in agent.state_dict().items()}
-    misfits = [name for name in saved | needed if saved.get(name) != needed.get(name)][:3]
-    if misfits:
-        shapes = "; ".join(f"{n} is {saved.get(n, 'absent')}, needs {needed.get(n, 'none')}" for n in misfits)
-        raise RunError(f"the saved weights' shapes do not fit this env and network: {shapes}")
-    agent.load_state_dict(checkpoint["agent"])
-    for name, moments in normalizers.items():
-        moments.load_state_dict(checkpoint["normalizers"][name])
-
-
-def cloned(state: Any) -> Any:
-    """Like deepcopy for nested tensors, but cheap enough for every update, and free of NumPy's numbers."""
-    if isinstance(state, Tensor):
-        return state.clone()
-    if isinstance(state, dict):
-        return {key: cloned(value) for key, value in state.items()}
-    if type(state) in (list, tuple):
-        return type(state)(map(cloned, state))
-    return state.item() if isinstance(state, np.generic) else state
-
-
-def create_folder(args: Args) -> Path:
-    """Claim a folder that no other run has, even one started in the same instant."""
-    labels = [re.sub(r"[^\w.-]", "-", label, flags=re.ASCII)[:60] for label in (args.env_id, args.exp_name)]
-    stem = "__".join([*labels, str(args.seed), time.strftime("%Y%m%d-%H%M%S")])
-    for attempt in count(1):
-        folder = Path(args.run_dir or Path("runs", stem if attempt == 1 else f"{stem}-{attempt}"))
-        with writing_to(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            files = [folder / name for name in ("config.json", "checkpoint.pt", "episodes.csv")]
-            if not any(file.exists() and file.stat().st_size for file in files):
-                with suppress(FileExistsError):  # an empty config is from a run that never saved
-                    files[0].touch(exist_ok=bool(args.run_dir))
-                    break
-        if args.run_dir:
-            raise RunError(f"{folder} already holds a run: continue it with --resume, or change --run-dir")
-    return folder
-
-
-def _lock(folder: Path, resources: ExitStack) -> None:
-    """Keep a second writer out. The lock is on the folder, since an editor may replace any file in it."""
-    if sys.platform != "win32":
-        fcntl, descriptor = import_module("fcntl"), os.open(folder, os.O_RDONLY)
-        resources.callback(os.close, descriptor)
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RunError(f"another process is still training in {folder}") from None
-
-
-def _tidy_log(path: Path, step: float) -> bytes:
-    """A log's rows up to `step` in our own form, however a spreadsheet or an editor has saved them."""
-    columns, kept = _LOG_COLUMNS.get(path.name, _LOG_COLUMNS["episodes.csv"]), []
-    try:
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
-        lines = [line for line in text.splitlines() if re.search(r"\w", line)] or [",".join(columns)]
-        top = next((i for i, line in enumerate(lines) if all(name in line.lower() for name in columns)), None)
-        if top is None:
-            raise ValueError(f"no line names the columns {', '.join(columns)}")
-        delimiter = csv.Sniffer().sniff(lines[top], ",;\t|").delimiter
-        table = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
-        names = [name.lower() for name in table[top]]
-        order = [names.index(name) for name in columns]
-        order += [i for i in range(len(names)) if i not in order]  # columns that someone added stay
-        for i, row in enumerate(table):
-            cells = [row[j] if j < len(row) else "" for j in order]
-            with suppress(ValueError):
-                whole = re.fullmatch(r"(\d+)(\.00?)?", cells[0])  # 2.000 could be two thousand
-                if whole and not any(row[len(names) :]) and all(map(math.isfinite, map(float, cells[:3]))):
-                    kept += [[int(whole[1]), *cells[1:]]] * (int(whole[1]) <= step)
-                    continue
-            is_half_written = i == len(table) - 1 and not text.endswith("\n") and not all(cells[:3])
-            if i > top and not is_half_written:  # above the header it is a title
-                raise ValueError(f"{delimiter.join(row)!r} is not a row of plain numbers, as in 1024,-7.5,9")
-    except (ValueError, csv.Error) as error:
-        raise RunError(f"cannot read {path}: {error}; repair it, and save it as UTF-8 CSV") from error
-    tidy = io.StringIO()
-    header = columns + [table[top][i] for i in order[3:]]
-    csv.writer(tidy, lineterminator="\n").writerows([header, *sorted(kept, key=itemgetter(0))])
-    return tidy.getvalue().encode()
-
-
-def open_episode_log(path: Path, step: float) -> io.BufferedRandom:
-    """Open a log for more rows, without those that came after `step`."""
-    write_atomically(path, _tidy_log(path, step))
-    return path.open("a+b")
-
-
-class _Log:
-    """A CSV file that grows, even if someone opens it and saves it again meanwhile."""
-
-    def __init__(self, path: Path, step: int) -> None:
-        self.path, self.file = path, open_episode_log(path, step)
-        self.as_left = self._stamp()
-
-    def _stamp(self) -> tuple:
-        return attrgetter("st_ino", "st_size", "st_mtime_ns")(self.path.stat()) if self.path.exists() else ()
-
-    def append(self, rows: Sequence[tuple]) -> None:
-        if self._stamp() != self.as_left:
-            self.file.close()
-            try:
-                self.file = open_episode_log(self.path, math.inf)
-            except RunError as error:
-                self.file = self.path.open("a+b")
-                self.file.write(b"\n")
-                notify(f"{error}; new rows go at its end")
-        self.file.write("".join(",".join(map(str, row)) + "\n" for row in rows).encode())
-        self.file.flush()
-        self.as_left = self._stamp()
-
-    def close(self) -> None:
-        self.file.close()
-
-
-class _EventFile(RecordWriter):
-    """Writes charts at once. TensorBoard's own thread is slower, and could not report a full disk to us."""
-
-    def add_event(self, event: Any) -> None:
-        self.write(event.SerializeToString())
-
-    def get_logdir(self) -> str:
-        return os.path.dirname(self._writer.name)
-
-
-def _open_charts(folder: Path, step: int) -> SummaryWriter:
-    while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
-        time.sleep(0.05)  # TensorBoard orders its files by the second in their names
-    older = set(folder.glob("events.*"))
-    # purge_step hides whatever an interrupted run logged after its checkpoint.
-    writer: Any = SummaryWriter(str(folder.resolve()), purge_step=step + 1)
-    writer.file_writer.event_writer.close()
-    (path,) = set(folder.glob("events.*")) - older
-    writer.file_writer.event_writer = _EventFile(path.open("ab"))
-    return writer
-
-
-def start_wandb(args: Args) -> Any:
-    try:
-        wandb = import_module("wandb")
-        wandb.init  # noqa: B018 (a folder of old logs named wandb imports too)
-    except (ImportError, AttributeError) as error:
-        raise RunError("--track needs Weights & Biases: pip install wandb") from error
-    try:
-        names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.wandb_group}
-        tracker = wandb.init(**names, config=plain(args))
-    except wandb.Error as error:
-        raise RunError(f"--track: {error}") from error
-    tracker.define_metric("*", step_metric="global_step")
-    return tracker
-
-
-class Progress:
-    """One line that rewrites itself on a terminal, or a new line every ten seconds in a log."""
-
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
-        self.live = sys.stdout.isatty()
-        self.recent_returns: deque[float] = deque(maxlen=100)
-        self.next_time = 0.0
-
-    def show(self, step: int, speed: float, diagnostics: dict[str, float]) -> None:
-        if time.monotonic() < self.next_time and step < self.budget:
-            return
-        self.next_time = time.monotonic() + (0.2 if self.live else 10)
-        time_left = timedelta(seconds=round(max(self.budget - step, 0) / speed))
-        score = _format_return(fmean(self.recent_returns)) if self.recent_returns else "-"
-        line = (
-            f"{min(step / self.budget, 1):4.0%}  {time_left} left  return {score}  {speed:.0f} steps/s  "
-            f"approx-KL {diagnostics['approx_kl']:.2g}  clip {diagnostics['clipfrac']:.2f}"
-        )
-        width = shutil.get_terminal_size().columns - 1
-        _say(f"\r{line:{width}.{width}}" if self.live else line, end="" if self.live else "\n")
-
-    def close(self) -> None:
-        if self.live and self.next_time:
-            self.next_time = 0.0
-            _say("")
-
-
-class Run:
-    """A run's folder. Entering restores any saved state; leaving, even by Ctrl-C, saves."""
-
-    def __init__(
-        self,
-        args: Args,
-        agent: Agent,
-        optimizer: torch.optim.Optimizer,
-        envs: Envs,
-        callback: _Callback | None = None,
-        extra_state: dict[str, Any] | None = None,
-    ) -> None:
-        self.args, self.agent, self.optimizer, self.envs = args, agent, optimizer, envs
-        self.callback, self.extra_state = callback, extra_state or {}
-        self.kl_coef = args.penalty_coef if args.objective == "kl-penalty" else 0.0
-        checkpoint = self._restore()
-        if args.resume:
-            self.kl_coef = checkpoint["kl_coef"]
-            if args.total_timesteps > checkpoint["args"]["total_timesteps"] and args.objective != "clip":
-                # β fell with the annealed rate, and would be no restraint now that the rate rises again.
-                self.kl_coef = max(self.kl_coef, args.penalty_coef)
-        # Whole batches from here on, since the saved run may have had another number of workers.
-        batch_size = args.num_envs * args.num_steps * num_workers()
-        self._start(int(args.total_timesteps - (args.total_timesteps - self.first_step) % batch_size))
-
-    def _restore(self) -> dict[str, Any]:
-        """Take up what --resume or --init-from names, and return its checkpoint."""
-        args, source = self.args, self.args.resume or self.args.init_from
-        self.settings, self.first_step = plain(args), 0
-        if not source:
-            return {}
-        checkpoint = load_checkpoint(source, together=True)
-        restore(checkpoint, self.agent, self.envs.normalizers)
-        _check_spaces(checkpoint, self.envs.spaces, args)
-        saved = checkpoint.get("extra_state", {})
-        if args.resume and (unmatched := ", ".join(sorted(saved.keys() ^ self.extra_state.keys()))):
-            advice = "resume with the script that wrote it, or use --init-from"
-            raise RunError(f"cannot restore {unmatched}, which only one of run and script has: {advice}")
-        for name, part in self.extra_state.items():
-            if name in saved and (args.resume or not isinstance(part, torch.optim.Optimizer)):
-                part.load_state_dict(saved[name])
-        if args.resume:
-            self.first_step = checkpoint["global_step"]
-            self.settings["init_from"] = checkpoint["args"].get("init_from")  # where the run came from
-            if args.total_timesteps < min(self.first_step, checkpoint["args"]["total_timesteps"]):
-                raise RunError(f"--total-timesteps is less than the {self.first_step} steps already taken")
-            self.optimizer.load_state_dict(checkpoint["optimizer"])
-            seed_everything(*_hash_seeds([args.seed, self.first_step], 1, stream=4))  # no stream is replayed
-            torch.set_rng_state(checkpoint["rng"])
-        return checkpoint
-
-    def _start(self, budget: int) -> None:
-        self.budget, self.progress, self.stopped = budget, Progress(budget), False
-        self.is_writer = rank() == 0  # Workers: the first logs, saves, evaluates and calls back for all
-        _start_together(self.agent, self.args.seed, self.first_step)  # Workers: from the first one's weights
-        self._noted: set[str] = set()
-        self._unsaved_best: tuple[dict[str, Any], dict[str, Any]] | None = None
-        if budget <= self.first_step:
-            self._note("the run has used its budget; a larger --total-timesteps extends it")
-        if self.args.eval_every > budget:
-            self._note("--eval-every is more than the budget, so there will be no best/")
-        if any(re.search("Dropout|BatchNorm", type(layer).__name__) for layer in self.agent.modules()):
-            self._note("dropout and batch norm stay in eval mode, or the ratio would move with no update")
-        self.take_snapshot(self.first_step)
-        self.envs.start(self.first_step)
-
-    def _note(self, message: str) -> None:
-        if not self.is_writer:  # Workers: once is enough
-            return
-        if message not in self._noted:
-            self._noted.add(message)
-            notify(message)
-
-    def __enter__(self) -> Self:
-        if not self.is_writer:  # Workers: the others need no folder
-            return self
-        args, step = self.args, self.first_step
-        with ExitStack() as stack:
-            self.tracker: Any = start_wandb(args) if args.track else None
-            if self.tracker:
-                stack.push(lambda _, error, __: self.tracker.finish(exit_code=int(error is not None)))
-            self.folder = Path(args.resume) if args.resume else create_folder(args)
-            if self.tracker:
-                self.tracker.name = self.folder.resolve().name
-            with writing_to(self.folder):
-                _lock(self.folder, stack)
-                self._open_files(stack)
-                if note := _restart_note(args):  # Workers: from now on there is a run to resume
-                    note.write_bytes(os.fsencode(self.folder))
-            if not args.quiet:
-                _say(f"Training {num_workers()} x {args.env_id} from step {step}, in {self.folder}")
-            self.resources = stack.pop_all()
-        self.start_time = time.perf_counter()
-        return self
-
-    def _open_files(self, stack: ExitStack) -> None:
-        folder, step, best = self.folder, self.first_step, self.folder / "best"
-        names = [name for name in _LOG_COLUMNS if name == "episodes.csv" or (folder / name).exists()]
-        for name in names:  # whatever can be refused comes before whatever is changed
-            _tidy_log(folder / name, step)
-        has_best = self.args.resume and (best / "checkpoint.pt").exists()
-        self.best_return = load_checkpoint(best).get("mean_return", -math.inf) if has_best else -math.inf
-        try:
-            _write_checkpoint(folder, self.snapshot)
-        except RunError:
-            if not self.args.resume:  # leave nothing that would be taken for a run
-                (folder / "config.json").unlink()
-                with suppress(OSError):
-                    folder.rmdir()
-            raise
-        self.saved_step, self.saved_time = step, time.monotonic()
-        _write_json(folder / "config.json", self.settings | {"versions": library_versions()})
-        names = list(_LOG_COLUMNS) if self.args.eval_every else names
-        self._logs = {name: stack.enter_context(closing(_Log(folder / name, step))) for name in names}
-        self.writer = stack.enter_context(_open_charts(folder, step))
-
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        if not self.is_writer:  # Workers: the others have nothing to save
-            return
-        with suppress(OSError), ExitStack() as stack:  # a full disk has been reported already
-            stack.callback(self._say_goodbye, error)
-            stack.push(lambda _, late, __: self.resources.__exit__(None, late or error, None) and False)
-            if type(error) is not RunError:  # on the way to a NaN, the latest weights are suspect
-                self.save()
-
-    def _say_goodbye(self, error: BaseException | None) -> None:
-        self.progress.close()
-        if not (self.folder / "checkpoint.pt").exists():
-            return
-        if not self.args.quiet:
-            _say(f"The run is in {self.folder}, with a checkpoint of step {self.saved_step}")
-        if error is not None and type(error) is not RunError:
-            words = [sys.executable, globals().get("__file__", f"{SCRIPT}.py")]
-            words += ["--resume", ("./" if str(self.folder).startswith("-") else "") + str(self.folder)]
-            if ":" in self.args.env_id:  # code that only the user can vouch for
-                words += ["--env-id", self.args.env_id]
-            if wrappers := self.settings.get("wrappers"):
-                words += ["--wrappers", *wrappers]
-            if num_workers() > 1:  # Workers: they are started by torchrun
-                torchrun = ["torch.distributed.run", "--standalone", f"--nproc-per-node={num_workers()}"]
-                words[1:1] = ["-m", *torchrun]
-            command = (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(words)
-            # Workers: other machines have commands of their own.
-            if int(os.environ.get("LOCAL_WORLD_SIZE", num_workers())) < num_workers():
-                command = f"repeat each machine's torchrun command, ending in {shlex.join(words[5:])}"
-            _say(f"To continue: {command}")
-
-    def record(self, diagnostics: dict[str, float], signals: Sequence[int] = ()) -> None:
-        """Pool one update's results for the writer. If one worker is to stop, all do."""
-        envs = self.envs
-        episodes = [(episode, envs.last_infos.pop(episode[0], {})) for episode in envs.finished]
-        rows, played, received = zip(*gather([diagnostics, episodes, signals]), strict=True)
-        envs.finished = sorted(tuple(episode) for episode, _ in chain(*played))
-        envs.last_infos = {episode[0]: info for episode, info in chain(*played)}
-        self.write({name: fmean(row[name] for row in rows if name in row) for name in diagnostics})
-        for number in chain(*received):
-            raise SystemExit(128 + number)
-        self.stopped = any(gather(self.stopped))
-
-    def write(self, diagnostics: dict[str, float]) -> None:
-        """Log one update and its episodes. Evaluate, call back and save, as each is due."""
-        step, last_step = self.envs.steps, self.snapshot["global_step"]
-        for name, value in diagnostics.items():
-            check_finite(value, f"the update's {name}", step)
-        weights = torch.stack([parameter.detach().sum() for parameter in self.agent.parameters()])
-        check_finite(weights.tolist(), "the loss's gradient", step)
-        if not self.is_writer:  # Workers: the rest is the writer's
-            self.envs.finished.clear()
-            return self.take_snapshot(step)
-        for notice in self.envs._advise(diagnostics):
-            self._note(notice)
-
-        speed = (step - self.first_step) / (time.perf_counter() - self.start_time)
-        metrics = {"charts/learning_rate": self.optimizer.param_groups[0]["lr"], "charts/SPS": speed}
-        metrics |= {f"losses/{name}": value for name, value in diagnostics.items()}
-        with writing_to(self.folder):
-            episode_means = self._log_episodes()
-            self.log(step, metrics)
-            self.writer.flush()
-        self.take_snapshot(step)
-        if (every := self.args.eval_every) and step // every > last_step // every:
-            metrics |= self._evaluate(step)
-        if self._unsaved_best or time.monotonic() - self.saved_time >= self.args.checkpoint_every:
-            self.save(must_succeed=False)
-        if self.callback:
-            with torch.random.fork_rng(devices=[]):  # so that trying the policy does not change the training
-                policy = Policy(self.args, self.snapshot, with_env=False)
-                self.stopped |= bool(self.callback(step, metrics | episode_means, policy))
-        if not self.args.quiet:
-            self.progress.show(step, speed, diagnostics)
-
-    def _log_episodes(self) -> dict[str, float]:
-        """Returns the mean of each chart over these episodes."""
-        charts = defaultdict(list)
-        self._logs["episodes.csv"].append(self.envs.finished)
-        for end, score, length in self.envs.finished:
-            scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
-            for key, value in self.envs.last_infos.pop(end, {}).items():
-                if math.isfinite(value):
-                    scalars[f"info/{key}"] = value
-                else:
-                    self._note(f"--log-info {key}: an episode's last info has no such number")
-            self.log(end, scalars)
-            self.progress.recent_returns.append(score)
-            for tag, value in scalars.items():
-                charts[tag].append(value)
-        self.envs.finished.clear()
-        return {tag: fmean(values) for tag, values in charts.items()}
-
-    def _evaluate(self, step: int) -> dict[str, float]:
-        with torch.random.fork_rng(devices=[]), ExitStack() as undo:  # training must not notice
-            undo.callback(np.random.set_state, np.random.get_state())
-            undo.callback(random.setstate, random.getstate())
-            result = _measure(Policy(self.args, self.snapshot, with_env=False), self.snapshot, self.args)
-        mean, goal = result["mean_return"], self.args.stop_at_return
-        metrics = {"eval/mean_return": mean, "eval/std_return": result["std_return"]}
-        with writing_to(self.folder):
-            self._logs["evaluations.csv"].append([(step, *metrics.values())])
-            self.log(step, metrics)
-            self.writer.flush()
-        if mean > self.best_return:
-            self.best_return, self._unsaved_best = mean, (self.snapshot | {"mean_return": mean}, result)
-        if goal is not None and mean >= goal:
-            self.stopped = True
-            if not self.args.quiet:
-                self.progress.close()
-                _say(f"Stopping at step {step}, where the evaluation's return is {_format_return(mean)}")
-        return metrics
-
-    def log(self, step: int, scalars: dict[str, float]) -> None:
-        values = [Summary.Value(tag=tag, simple_value=float(value)) for tag, value in scalars.items()]
-        self.writer.file_writer.add_summary(Summary(value=values), step)  # one record is cheaper than many
-        if self.tracker:
-            self.tracker.log(scalars | {"global_step": step})
-
-    def take_snapshot(self, step: int) -> None:
-        """Copy the state between updates, so that an interrupt at any moment has a whole one to save."""
-        self.snapshot: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "script": SCRIPT,
-            "args": self.settings,
-            "spaces": self.envs.spaces,
-            "global_step": step,
-            "agent": cloned(self.agent.state_dict()),
-            "optimizer": cloned(self.optimizer.state_dict()),
-            "normalizers": {name: moments.state_dict() for name, moments in self.envs.normalizers.items()},
-            "extra_state": {name: cloned(part.state_dict()) for name, part in self.extra_state.items()},
-            "kl_coef": self.kl_coef,  # Workers: all have the same β
-            "rng": torch.get_rng_state(),
-        }
-
-    def save(self, must_succeed: bool = True) -> None:
-        """Windows cannot replace a file that another program has open. That passes, so try again later."""
-        for attempts_left in reversed(range(20 if must_succeed else 1)):
-            try:
-                _write_checkpoint(self.folder, self.snapshot)
-                self.saved_step, self.saved_time = self.snapshot["global_step"], time.monotonic()
-                if self._unsaved_best:
-                    self._save_best(*self._unsaved_best)
-                return
-            except RunError as error:
-                if not isinstance(error.__cause__, PermissionError) or (must_succeed and not attempts_left):
-                    raise
-                self._note(f"{error}; trying again later")
-                time.sleep(0.5 if attempts_left else 0)
-
-    def _save_best(self, checkpoint: dict[str, Any], result: dict[str, Any]) -> None:
-        best = self.folder / "best"
-        with writing_to(best):
-            best.mkdir(exist_ok=True)
-        _write_checkpoint(best, checkpoint)
-        _write_json(best / "config.json", self.settings | {"versions": library_versions()})
-        _write_json(best / "eval.json", result)
-        self._unsaved_best = None
-
-
-def library_versions() -> dict[str, str]:
-    versions = {"python": sys.version.split()[0]}
-    for name in ("torch", "gymnasium", "numpy", "tensorboard", "tyro", "mujoco", "ale-py"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
-
-
 def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
-    """The policy saved in a run's folder. Only format 1 needs the env, to learn its spaces."""
-    checkpoint = load_checkpoint(run_dir)
-    args, needs_env = replace(to_args(checkpoint["args"]), device=device), not checkpoint.get("spaces")
-    if needs_env:
-        _check_saved_code(args, _ENV_SETTINGS, Path(run_dir))
+    """The policy saved in a run's folder, if this code computes the same function as the code that ran."""
+    saved = load_checkpoint(run_dir)
+    package = extras(needed_for="an older run" if saved["format_version"] < FORMAT_VERSION else "")
+    known = {name: value for name, value in saved["args"].items() if name in vars(Args())}
+    args = replace(package.reopen(saved, run_dir) if package else Args(**known), device=device)
     with torch.random.fork_rng(devices=[]):  # building a network must not disturb the caller's stream
-        return Policy(args, checkpoint, with_env=needs_env)
+        policy = Policy(build(**saved["spaces"]["observation"]), build(**saved["spaces"]["action"]), args)
+    with suppress(RuntimeError):  # the weights do not fit
+        policy.agent.load_state_dict(saved["agent"])
+        policy.moments.load_state_dict(saved["normalizers"]["obs"])
+        if not saved["samples"] or policy.agrees_with(*saved["samples"]):  # older runs have none
+            return policy
+    original = Path(run_dir, saved["source"]) if saved["source"] else "the script that wrote it"
+    raise RunError(f"this code computes another policy than the one saved in {run_dir}: use {original}")
 
 
 def evaluate(run_dir: str | Path, **settings: Any) -> Policy:
     """What --eval does, as in `evaluate("runs/mine", eval_episodes=100)`. Returns the policy."""
-    with _prepared(Args(eval=str(run_dir), **settings), training=False) as args:
-        return score_run(run_dir, args)
+    return extras(needed_for="--eval").evaluate(Args(eval=str(run_dir), **settings))
 
 
-@_random_streams_to_ourselves()
-def score_run(run_dir: str | Path, args: Args) -> Policy:
-    """Play episodes with the saved policy, write down the result, and return the policy."""
-    checkpoint = load_checkpoint(run_dir)
-    policy = Policy(args, checkpoint)
-    if args.eval_episodes == 0:
-        return policy
-    video = Path(run_dir, "videos", f"eval-{checkpoint['global_step']}.mp4") if args.capture_video else None
-    result = _measure(policy, checkpoint, args, video)
-    # A score on another env must not pass for the run's own.
-    _write_json(Path(run_dir, "eval.json" if _is_own_env(checkpoint, args) else "eval-other.json"), result)
-    if not args.quiet:
-        mean, std = (_format_return(result[name]) for name in ("mean_return", "std_return"))
-        where = f"Video: {video}\n" if video else ""
-        episodes = "1 episode" if args.eval_episodes == 1 else f"{args.eval_episodes} episodes"
-        _say(f"{where}Evaluation: return {mean} +/- {std} over {episodes}")
-    return policy
-
-
-def _measure(
-    policy: Policy, checkpoint: dict[str, Any], args: Args, video: Path | None = None
-) -> dict[str, Any]:
-    seed_everything(args.seed)
-    bits = 32 if checkpoint["format_version"] == 1 else 31  # so that an old evaluation repeats
-    seeds, step = _hash_seeds([args.seed], args.eval_episodes, stream=1, bits=bits), checkpoint["global_step"]
-    returns = play_episodes(policy, [seeds.pop(0)], args, video) if video else []
-    returns += play_episodes(policy, seeds, args) if seeds else []
-    check_finite(returns, "an evaluation reward", step)
-    result = {
-        "mean_return": float(np.mean(returns)),
-        "std_return": float(np.std(returns)),
-        "returns": returns,
-    }
-    return result | {"global_step": step, "deterministic": args.deterministic, "settings": plain(args)}
-
-
-def _parse_value(text: str) -> Any:
-    """A value of --env-kwargs: a number, JSON, true, false or None in any case, or else text."""
-    words = {"true": True, "false": False, "none": None, "null": None}
-    if text.lower() in words and text != "none":  # many envs have a mode that is called none
-        return words[text.lower()]
+def parse_value(texts: list[str]) -> Any:
+    """A value of --env-kwargs: a number, JSON, true or false in any case, None, or else text."""
     for parse in (int, float, json.loads):
         with suppress(ValueError):
-            return parse(text)
-    if text.startswith(("[", "{")):
-        notify(f"{text} is not JSON, so the env gets it as text")
-    return text
+            return parse(texts[0])
+    return {"true": True, "false": False}.get(texts[0].lower(), None if texts == ["None"] else texts[0])
 
 
 def parse_args(words: list[str]) -> Args:
     short_forms = {"--cuda": "--device=cuda", "--no-cuda": "--device=cpu", "--no_cuda": "--device=cpu"}
     words = [short_forms.get(word, word) for word in words]
-    flags = [re.split("[=.]", word)[0].replace("_", "-") for word in words]
-    for name in ("--env-kwargs", "--wrappers", "--log-info"):
-        if flags.count(name) > 1:  # tyro would keep only the last
-            sys.exit(f"error: give {name} once, followed by all its values")
-    value = tyro.constructors.PrimitiveConstructorSpec(
-        1, "VALUE", lambda texts: _parse_value(texts[0]), lambda _: True, lambda value: [json.dumps(value)]
-    )
-    registry = tyro.constructors.ConstructorRegistry()
+    require(words.count("--env-kwargs") + words.count("--env_kwargs") < 2, "give --env-kwargs only once")
+    value = PrimitiveConstructorSpec(1, "VALUE", parse_value, lambda _: True, lambda x: [str(x)])
+    registry = ConstructorRegistry()
     registry.primitive_rule(lambda annotation: value if annotation.type is Any else None)
-    args, defaults = tyro.cli(Args, args=words, description=__doc__, registry=registry), vars(Args())
-    given = {name for name, value in vars(args).items() if flag(name) in flags or value != defaults[name]}
-    given |= {name for name, value in vars(args).items() if value is False and flag(f"no_{name}") in flags}
-    object.__setattr__(args, "_given", frozenset(given))
-    return args
+    args = tyro.cli(Args, args=words, description=__doc__, registry=registry)
+    return package.note_given(args, words) if (package := extras()) else args
 
 
-def _on_stop_signals(handler: Any) -> None:
-    """Ctrl-C, a scheduler's SIGTERM, and a closed terminal unless nohup said to ignore that."""
+def on_stop_signals(handler: Any) -> None:
     signal.signal(signal.SIGINT, handler)
     signal.signal(signal.SIGTERM, handler)
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, handler)
 
 
-def stop(signal_number: int, _frame: object) -> NoReturn:
-    _on_stop_signals(signal.SIG_IGN)  # a second signal must not cut the save short
-    raise SystemExit(128 + signal_number)
+def stop(signal_number: int, _frame: object) -> None:
+    on_stop_signals(signal.SIG_IGN)  # a second signal must not cut the save short
+    sys.exit(128 + signal_number)
 
 
 def main() -> None:
-    args = parse_args(sys.argv[1:])
-    signals: list[int] = []  # only noted while workers meet, since one that left would strand the others
-    _on_stop_signals(lambda n, frame: signals.append(n) if num_workers() > 1 else stop(n, frame))
+    on_stop_signals(stop)
     try:
+        args = parse_args(sys.argv[1:])
         if args.eval is None:
-            train(args, signals)
-        elif os.environ.get("RANK", "0") == "0":
-            score_run(args.eval, prepare(args, training=False))
-    except (RunError, MemoryError, torch.OutOfMemoryError) as error:
-        sys.exit("error: " + " ".join(str(error).splitlines()))
+            train(args)
+        elif os.environ.get("RANK", "0") == "0":  # under torchrun, one evaluation is enough
+            extras(needed_for="--eval").evaluate(args)
+    except (RunError, gym.error.Error, MemoryError) as error:
+        sys.exit(f"error: {error}")
 
 
-if __name__ == "__main__":
-    if "__file__" in globals():
-        main()
-    else:  # pasted into a notebook cell
-        print("Ready. In the next cell, try: policy = train(Args())")
+if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook, it only defines things
+    main()
