@@ -1,33 +1,31 @@
-"""Write a run's policy as one file, from a batch of raw observations to the deterministic actions.
+"""Write a run's policy as one file, from a batch of raw observations to actions.
 
 onefile-rl export runs/mine
 
 onefile-rl export runs/mine/best --script my_ppo.py --format pt2
 
-The file is written only if it gives the policy's own actions, to 1e-5.
+The actions are deterministic, or sampled if the file is given standard normal noise.
+It is written only if it gives the policy's own actions, to 1e-5.
 """
 
-import io
-import logging
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import tyro
-from torch import Tensor, nn
 
-from onefile_rl import scripts
 from onefile_rl.console import CommandError, need, notify, plain_errors
-from onefile_rl.export.graphs import Graph, Inputs, graph_of
+from onefile_rl.export import files, noise, tracing
+from onefile_rl.export.examples import EXAMPLES, Inputs
+from onefile_rl.export.graphs import Graph, graph_of
+from onefile_rl.export.loading import load_policy
 from onefile_rl.folders import runs
 
 TOLERANCE = 1e-5
-Runner = Callable[[Inputs], Sequence[Any]]
 
 
 @dataclass
@@ -38,93 +36,28 @@ class Args:
     script: Path | None = None  # your edited copy of a script, if that trained the run
 
 
-def load_policy(folder: Path, copy: Path | None) -> Any:
-    checkpoint = runs.read_checkpoint(folder)
-    # A folder may be a stranger's, so it can choose only among our scripts.
-    name = runs.copied_script(folder.resolve().parent if folder.resolve().name == "best" else folder)
-    name = name or checkpoint["script"]
-    if not copy and name not in scripts.KNOWN:
-        raise CommandError(f"{folder} was trained by {name}.py: give that file with --script")
-    path = scripts.find(copy) if copy else scripts.ours(name)
-    script = scripts.load(path)
-    try:
-        policy = script.load_policy(folder)
-    except script.RunError as error:
-        raise CommandError(f"{error}{'' if copy else ' (an edited script needs --script)'}") from error
-    if added := set(checkpoint["args"]) - {field.name for field in fields(script.Args)}:
-        advice = "give the copy that trained it with --script"
-        raise CommandError(f"{folder} has the setting {min(added)}, and {path.name} does not: {advice}")
-    if wrappers := checkpoint["args"].get("wrappers"):
-        notify(f"the run's wrappers are not in the file, so keep them around the env: {' '.join(wrappers)}")
-    return policy
+class Case(NamedTuple):
+    inputs: Inputs
+    outputs: dict[str, np.ndarray]  # the policy's own
 
 
-class Positional(nn.Module):
-    """Gives every graph one call form, whatever its arguments are named."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.policy = module
-
-    def forward(self, *inputs: Tensor) -> Any:
-        return self.policy(*inputs)
-
-
-def batch_axes(graph: Graph) -> tuple:
-    return (({0: torch.export.Dim("batch", min=1)},) * len(graph.examples),)
+def cases_for(graph: Graph, noise_width: int, is_wide: bool) -> Iterator[Case]:
+    """A deterministic one, and then a sampled one."""
+    inputs = graph.examples(is_wide)
+    drawn = torch.randn(EXAMPLES, noise_width, generator=torch.Generator().manual_seed(0))
+    for given in [{}, {"noise": drawn * (3 if is_wide else 1)}][: 2 if noise_width else 1]:
+        arrays = {name: part.numpy().copy() for name, part in inputs.items()}
+        with noise.DrawFrom(given["noise"]) if given else nullcontext():
+            outputs = graph.reference(arrays, deterministic=not given)
+        yield Case(inputs | given, {name: np.asarray(array) for name, array in outputs.items()})
 
 
-def trace(graph: Graph) -> torch.export.ExportedProgram:
-    pair = tuple(part[[0, -1]] for part in graph.examples.values())  # one row would fix the batch's size
-    module = Positional(graph.module).eval().requires_grad_(False)
-    return torch.export.export(module, pair, dynamic_shapes=batch_axes(graph))
-
-
-def to_pt2(graph: Graph, _outputs: list[str]) -> tuple[bytes, Runner]:
-    file = io.BytesIO()
-    torch.export.save(trace(graph), file)
-    module = torch.export.load(io.BytesIO(file.getvalue())).module()
-
-    def run(inputs: Inputs) -> Sequence[Tensor]:
-        outputs = module(*inputs.values())
-        return [outputs] if isinstance(outputs, Tensor) else outputs
-
-    return file.getvalue(), run
-
-
-def to_onnx(graph: Graph, outputs: list[str]) -> tuple[bytes, Runner]:
-    import onnxruntime
-
-    names: dict[str, Any] = {"input_names": list(graph.examples), "output_names": outputs}
-    program: Any = torch.onnx.export(trace(graph), dynamic_shapes=batch_axes(graph), verbose=False, **names)
-    model = program.model_proto
-    for node in model.graph.node:
-        node.ClearField("metadata_props")  # stack traces, which hold the user's paths
-    content = model.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return content, lambda inputs: session.run(None, {name: part.numpy() for name, part in inputs.items()})
-
-
-@contextmanager
-def quiet_exporters() -> Iterator[None]:
-    """They warn about their own internals, and fail with pages of text."""
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    except Exception as error:  # each stage has types of its own
-        cause = error.__cause__ or error
-        reason = str(cause).strip().partition("\n")[0]
-        raise CommandError(f"torch cannot export this policy: {type(cause).__name__}: {reason}") from error
-    finally:
-        logging.disable(logging.NOTSET)
-
-
-def largest_difference(run: Runner, inputs: Inputs, outputs: dict[str, np.ndarray], rows: slice) -> float:
+def largest_difference(run: files.Runner, case: Case, rows: slice) -> float:
     """Refuses one over the tolerance. An output larger than 1 is judged against its size, as floats are."""
-    largest, answers = 0.0, run({name: part[rows] for name, part in inputs.items()})
-    for (name, usual), answer in zip(outputs.items(), answers, strict=True):
+    largest, answers = 0.0, run({name: part[rows] for name, part in case.inputs.items()})
+    for (name, usual), answer in zip(case.outputs.items(), answers, strict=True):
         actual, expected = np.asarray(answer), usual[rows]
+        name = f"sampled {name}" if "noise" in case.inputs else name
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             forms = [f"{array.dtype} {list(array.shape)}" for array in (actual, expected)]
             raise CommandError(f"the export's {name} would be {forms[0]}, and the policy's are {forms[1]}")
@@ -132,34 +65,74 @@ def largest_difference(run: Runner, inputs: Inputs, outputs: dict[str, np.ndarra
         difference = float((np.abs(actual.astype(float) - expected) / size).max())
         if not difference <= TOLERANCE:  # a NaN fails this too
             fault = f"the export's {name} differ from the policy's by {difference:.2g}, more than {TOLERANCE}"
-            raise CommandError(f"{fault}, so nothing was written")
+            raise CommandError(f"{fault}, so nothing was written; it follows Policy.choose and draw_noise")
         largest = max(largest, difference)
     return largest
 
 
-def describe(name: str, array: np.ndarray) -> str:
-    return f"{name}: {array.dtype} [{', '.join(['batch', *map(str, array.shape[1:])])}]"
+def export(graph: Graph, kind: str, can_sample: bool) -> tuple[bytes, Case, float]:
+    """The file's content, a case with all its inputs, and its largest difference from the policy."""
+    with tracing.explained(), torch.no_grad():
+        width = noise.width_of(graph.policy.agent) if can_sample else 0
+        usual, wide = (list(cases_for(graph, width, is_wide)) for is_wide in (False, True))
+        inputs, outputs = usual[0]
+        module = tracing.Exported(graph, list(inputs), width).requires_grad_(False)
+        convert = {"onnx": files.to_onnx, "pt2": files.to_pt2}[kind]
+        content, run = convert(tracing.trace(module, inputs), inputs, list(outputs))
+        batches = (slice(None), slice(1))  # a batch of one is what most callers send
+        difference = max(largest_difference(run, case, rows) for case in usual for rows in batches)
+        # These look for edits that the graph leaves out. Another runtime would round them too differently.
+        for case in wide:
+            largest_difference(files.runner_of(module), case, slice(None))
+    return content, usual[-1], difference
+
+
+def describe(name: str, array: Any) -> str:
+    return f"{name}: {np.asarray(array).dtype} [{', '.join(['batch', *map(str, array.shape[1:])])}]"
+
+
+def describe_scores(folder: Path, checkpoint: dict[str, Any]) -> Iterator[str]:
+    """A policy that scores well when it samples may score nothing when it does not."""
+    scores = {}
+    with suppress(CommandError):
+        results = runs.read_evaluations(folder, checkpoint["args"], checkpoint["global_step"])
+        scores = {bool(result.get("deterministic")): result["mean_return"] for result in results}
+    if not scores:
+        yield "The run has no evaluation of this policy. Its training returns were of sampled actions."
+    for is_deterministic, score in scores.items():
+        kind = (
+            "deterministic actions, as without noise"
+            if is_deterministic
+            else "sampled actions, as with noise"
+        )
+        yield f"The run's score of {score:.5g} was of {kind}."
+    if True not in scores:
+        yield "Without noise the file may score otherwise, as the script's --eval --deterministic will show."
 
 
 def main(words: list[str] | None = None, prog: str | None = None) -> None:
     args = tyro.cli(Args, args=words, prog=prog, description=__doc__)
     with plain_errors():
         path = args.output or args.run_dir / f"policy.{args.format}"
-        if path.suffix != f".{args.format}":  # which also keeps it off a run's own files
+        runs.check_output(path, "--output")
+        if path.suffix != f".{args.format}":
             raise CommandError(f"--output must end in .{args.format}, as --format is {args.format}")
         if args.format == "onnx":
             need("ONNX", "export", "onnx", "onnxruntime", "onnxscript")
-        graph = graph_of(load_policy(args.run_dir, args.script))
-        outputs = graph.reference(graph.examples)
+        checkpoint = runs.read_checkpoint(args.run_dir)
+        graph = graph_of(checkpoint["script"], load_policy(args.run_dir, checkpoint, args.script))
         print(f"Exporting {args.run_dir}", flush=True)
-        with quiet_exporters():
-            content, run = {"onnx": to_onnx, "pt2": to_pt2}[args.format](graph, list(outputs))
-        batches = (slice(None), slice(1))  # a batch of one is what most callers send
-        difference = max(largest_difference(run, graph.examples, outputs, rows) for rows in batches)
+        try:
+            content, case, difference = export(graph, args.format, can_sample=True)
+        except tracing.CannotTrace as obstacle:  # it may lie in the sampling alone
+            content, case, difference = export(graph, args.format, can_sample=False)
+            notify(f"the file cannot sample, since {obstacle}")
         runs.write_atomically(path, content)
-        for name, part in graph.examples.items():
-            print("  input ", describe(name, part.numpy()))
-        for name, array in outputs.items():
+
+        for name, part in case.inputs.items():
+            use = ", optional: standard normal numbers, to sample" if name == "noise" else ""
+            print(f"  {'buffer' if use and args.format == 'pt2' else 'input '} {describe(name, part)}{use}")
+        for name, array in case.outputs.items():
             print("  output", describe(name, array))
-        checked = len(next(iter(outputs.values())))
-        print(f"Wrote {path}, which differs from the policy by {difference:.2g} on {checked} observations")
+        print(f"Wrote {path}, which differs from the policy by {difference:.2g} on {EXAMPLES} observations")
+        print(*describe_scores(args.run_dir, checkpoint), sep="\n")
