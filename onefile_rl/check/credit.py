@@ -25,6 +25,7 @@ from onefile_rl.check.tasks import (
 from onefile_rl.check.trial import Finding, Trial
 
 CONVINCED = 0.7  # the share of right answers that passes. Chance gives 0.5, and a reversal under 0.1
+REVERSED = 0.3  # a bold learner may get stuck in one of a question's two states, but seldom in both
 PRIZE = 2.0  # what GOOD pays, and what BAD costs
 WARM_UP = 4  # updates for a critic to learn that, even if its values are clipped
 
@@ -46,7 +47,7 @@ def grade(expectations: dict[int, tuple[str, str]], log: Log) -> list[Finding]:
         asked = states // 2 == number
         share = is_right[asked].sum() / max(1, asked.sum())
         sentence = f"{expected}, but the policy chose it {share:.0%} of the time"
-        findings.append(Finding(about, share >= CONVINCED, sentence))
+        findings.append(Finding(about, share >= CONVINCED, sentence, decisive=share < REVERSED))
     return findings
 
 

@@ -48,12 +48,16 @@ PROBES = (
 
 
 def confirm(probe: Callable[[Trial], list[Finding]], trial: Trial, first: list[Finding]) -> list[Result]:
-    """A finding fails only if it also fails in a careful trial, on another seed."""
+    """A finding fails only if it also fails in a careful trial, on another seed, and once decisively."""
     second = first if all(finding.holds for finding in first) else probe(replace(trial, careful=True))
-    return [
-        Result(two.about, "passed" if one.holds or two.holds else "FAILED", two.sentence, trial.continuous)
-        for one, two in zip(first, second, strict=True)
-    ]
+    results = []
+    for one, two in zip(first, second, strict=True):
+        clearer = two if two.decisive else one
+        failed = not one.holds and not two.holds and clearer.decisive
+        results.append(
+            Result(one.about, "FAILED" if failed else "passed", clearer.sentence, trial.continuous)
+        )
+    return results
 
 
 def attempt(probe: Probe, trial: Trial) -> list[Result]:

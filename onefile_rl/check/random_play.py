@@ -33,6 +33,11 @@ class Episode(NamedTuple):
         return same_rewards and self.digests[: steps + 1] == other.digests[: steps + 1]
 
 
+def clock() -> float:
+    """Mostly CPU time, so that a busy machine plays about as far, yet an env that only waits is timed too."""
+    return 0.75 * time.process_time() + 0.25 * time.monotonic()
+
+
 def find_mask(env: gym.Env, obs: Any, info: dict) -> tuple[str, Any] | None:
     """Where the env says which actions are allowed, and what it says."""
     for name, holder in (("info", info), ("obs", obs)):
@@ -61,14 +66,14 @@ class Player:
     def episode(self, seed: int, action_seed: int, steps: int, seconds: float, hold: int = 1) -> Episode:
         """`hold` repeats each action, which reaches places that jitter never does."""
         self.actions.seed(action_seed)
-        deadline = time.monotonic() + seconds
+        deadline = clock() + seconds
         inputs, digests, rewards, terminated, truncated = [], [], [], False, False
         obs, info = self.env.reset(seed=seed)
         for step in count():
             flat = np.asarray(gym.spaces.flatten(self.env.observation_space, obs))
             inputs.append(flat[:: self.stride].astype(float))
             digests.append(hash(flat.tobytes()))
-            if terminated or truncated or step == steps or step and time.monotonic() > deadline:
+            if terminated or truncated or step == steps or step and clock() > deadline:
                 break
             mask = find_mask(self.env, obs, info) if self.mask_source else None
             if mask or step % hold == 0:
@@ -81,11 +86,11 @@ class Player:
         self, seed: int, steps: int, seconds: float, hold: Callable[[int], int] = lambda number: 1
     ) -> Iterator[Episode]:
         """Episodes until the steps or the seconds are spent. The last may be unfinished."""
-        deadline = time.monotonic() + seconds
+        deadline = clock() + seconds
         for number in count():
             own_seed, action_seed = (np.random.SeedSequence([seed, number]).generate_state(2) // 2).tolist()
-            episode = self.episode(own_seed, action_seed, LONGEST, deadline - time.monotonic(), hold(number))
+            episode = self.episode(own_seed, action_seed, LONGEST, deadline - clock(), hold(number))
             yield episode
             steps -= len(episode.rewards)
-            if steps <= 0 or time.monotonic() > deadline:
+            if steps <= 0 or clock() > deadline:
                 return

@@ -35,6 +35,7 @@ class Finding(NamedTuple):
     about: str  # the property that it bears on
     holds: bool
     sentence: str  # what was expected and what happened
+    decisive: bool = True  # False if bad luck could explain a failure
 
 
 Judge = Callable[[Log], list[Finding]]
