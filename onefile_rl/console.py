@@ -6,9 +6,12 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
 from shutil import get_terminal_size
 from typing import TextIO
+
+IS_MUTED = ContextVar("is_muted", default=False)  # in all but the first of several workers
 
 
 class CommandError(ValueError):
@@ -38,7 +41,8 @@ def need(what: str, extra: str, *modules: str) -> None:
 
 def notify(message: str) -> None:
     erase = "\r\033[K" if sys.stderr.isatty() else ""
-    print(f"{erase}note: {message}", file=sys.stderr, flush=True)
+    if not IS_MUTED.get():
+        print(f"{erase}note: {message}", file=sys.stderr, flush=True)
 
 
 def cause_in(output: str) -> str:

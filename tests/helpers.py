@@ -102,9 +102,11 @@ def flags(script, *args, run_dir="run", **kwargs):
 def rollout(script, *args, **kwargs):
     """A fresh agent and its first batch, made by the script's own functions."""
     with script.prepared(small_args(script, *args, **kwargs)) as args:
-        envs = script.Envs(args)
-        policy = script.Policy(envs.obs_space, envs.action_space, args)
-    envs.start(policy, 0)
+        envs, is_atari = script.Envs(args), script is ppo_atari
+        policy = script.Policy(
+            *([envs.num_actions] if is_atari else [envs.obs_space, envs.action_space]), args
+        )
+    envs.start(*([0] if is_atari else [policy, 0]))
     agent = policy.agent
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate)
     if script is reinforce:
@@ -112,12 +114,12 @@ def rollout(script, *args, **kwargs):
     else:
         sizes = (
             [args.device]
-            if script is ppo_atari
+            if is_atari
             else [envs.blank if script is ppo_general else envs.obs_size, envs.action_size]
         )
         buffer = script.RolloutBuffer(args.num_steps, args.num_envs, *sizes)
         script.collect_rollout(agent, envs, buffer, args.device)
-        batch = script.make_batch(agent, buffer, args)
+        batch = script.make_batch(buffer, args) if is_atari else script.make_batch(agent, buffer, args)
     parts = {"envs": envs, "policy": policy, "agent": agent, "optimizer": optimizer}
     return SimpleNamespace(args=args, buffer=buffer, batch=batch, **parts)
 

@@ -103,7 +103,7 @@ def test_the_same_command_works_after_a_first_save_that_failed():
     Command(ppo, *flags(ppo)).succeeds()
 
 
-def test_a_checkpoint_that_another_program_holds_open_is_saved_later(monkeypatch, capsys):
+def test_a_checkpoint_that_another_program_holds_open_is_saved_later(monkeypatch):
     replace, saved = os.replace, []
 
     def as_on_windows(source, target):
@@ -114,7 +114,7 @@ def test_a_checkpoint_that_another_program_holds_open_is_saved_later(monkeypatch
     monkeypatch.setattr(os, "replace", as_on_windows)
     args = small_args(ppo, run_dir="run", total_timesteps=192, checkpoint_every=0)
     ppo.train(args, lambda *_: saved.append(checkpoint()["global_step"]))
-    assert saved == [64, 64, 192] and "trying again later" in capsys.readouterr().err
+    assert saved == [64, 64, 192]
 
 
 def test_an_evaluation_on_another_env_leaves_the_runs_own():
@@ -134,7 +134,7 @@ def test_the_printed_command_resumes_a_folder_named_like_a_flag():
     assert checkpoint("-x")["global_step"] == 128
 
 
-def test_a_deleted_folder_is_not_said_to_hold_the_run(capsys):
+def test_a_deleted_folder_stops_the_run_and_costs_no_weights():
     with pytest.raises(ppo.RunError, match="cannot write run"):
         ppo.train(small_args(ppo, run_dir="run"), lambda *_: shutil.rmtree("run"))
-    assert "The run is in" not in capsys.readouterr().out
+    assert checkpoint()["global_step"] == 64

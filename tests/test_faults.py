@@ -157,7 +157,7 @@ def test_a_full_disk_keeps_the_previous_checkpoint():
 
 
 def test_a_disk_that_fills_under_the_logs_gets_one_line_and_the_run_resumes():
-    no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))"
+    no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))"
     words = flags(ppo, "Bandit", total_timesteps=1024, hidden_sizes=4, checkpoint_every=0)
     Command(ppo, *words, setup=no_room).is_refused("cannot write")
     assert 0 < checkpoint()["global_step"] < 1024

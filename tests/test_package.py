@@ -72,9 +72,7 @@ def test_the_installed_wheel_trains_with_every_command():
 def test_the_header_names_what_the_default_run_needs(script):
     header = re.match(r"# /// script\n(.*?)# ///\n", Path(script.__file__).read_text(), re.DOTALL)[1]
     declared = tomllib.loads(re.sub(r"^# ", "", header, flags=re.MULTILINE))
-    needed = [
-        name for name in PROJECT["dependencies"] if not name.startswith(("scipy", "filelock"))
-    ]  # the package's
+    needed = [name for name in PROJECT["dependencies"] if not name.startswith(("scipy", "filelock"))]
     if script is ppo_atari:
         needed = needed + PROJECT["optional-dependencies"]["atari"]
     elif "mujoco" in gym.spec(script.Args().env_id).entry_point:

@@ -87,7 +87,7 @@ def test_odd_infos_and_rewards_in_arrays_work_and_wrong_sizes_are_named(script):
     train(script, "Sloppy", eval_episodes=1)
     assert [score for _, score, _ in episodes()] == [1] * 128
     with pytest.raises(script.RunError, match=r"does not fit its space, Box.*\(1,\).*\[0., 0.\]"):
-        train(script, "Sloppy", {"obs_size": 2})
+        train(script, "Sloppy", {"obs_size": 2}, run_dir="other")
     with pytest.raises(script.RunError, match="reward must be one number"):
         train(script, "Sloppy", {"reward_size": 2})
 

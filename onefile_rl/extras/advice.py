@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from onefile_rl.console import notify
+from onefile_rl.extras import workers
 from onefile_rl.extras.inspection import Findings
 from onefile_rl.protocol import Run
 
@@ -23,7 +24,6 @@ class Adviser:
         self.kls: deque[float] = deque(maxlen=3)
         self.updates = self.episodes = 0
         self.returns: set[float] = set()  # the first two that differ
-        self.extremes: np.ndarray | None = None
 
     def note(self, message: str, topic: str = "") -> None:
         if (topic or message) not in self.noted:
@@ -33,9 +33,9 @@ class Adviser:
     def consider(self, metrics: dict[str, float]) -> None:
         self.updates += 1
         if self.updates == 1:
-            for message in [*self.findings.notes, *self.on_the_model()]:
+            for message in [*self.findings.notes, *self.on_the_model(), *self.on_the_inputs()]:
                 self.note(message)
-        for topic, message in [*self.on_the_update(metrics), *self.on_the_episodes(), *self.on_the_inputs()]:
+        for topic, message in [*self.on_the_episodes(), *self.on_the_update(metrics)]:
             self.note(message, topic)
 
     def on_the_model(self) -> Iterator[str]:
@@ -72,17 +72,15 @@ class Adviser:
             fact = f"all {self.episodes} episodes have returned {min(self.returns):g}"
             advice = f"shape the reward, or explore more with a larger --ent-coef; {CHECK_ENV}"
             yield "flat", f"the reward never varies: {fact}, so no action looks better than another; {advice}"
-        length = steps // (vars(run.args).get("num_envs", 1) * vars(run.args).get("workers", 1))
+        length = steps // (vars(run.args).get("num_envs", 1) * workers.num_workers())
         is_long = length > (1000 if run.envs.steps >= run.budget else 5000)
         if self.is_fresh and is_long and not (self.episodes or self.findings.time_limit):
             advice = f"set a limit with --env-kwargs max_episode_steps N; {CHECK_ENV}"
             yield "endless", f"no episode has ended in {length} steps, so there is no return to log; {advice}"
 
-    def on_the_inputs(self) -> Iterator[tuple[str, str]]:
-        obs = getattr(self.run.envs, "obs", None)
-        if isinstance(obs, np.ndarray) and vars(self.run.args).get("norm_obs") is False and self.updates <= 5:
-            seen = np.vstack([np.atleast_2d(obs), *([] if self.extremes is None else [self.extremes])])
-            self.extremes = np.array([seen.min(0), seen.max(0)])
-            if 0 < np.ptp(self.extremes, axis=0).max() < 1e-4:
-                advice = "too little to learn from; --norm-obs scales them"
-                yield "faint", f"the observations vary by less than 1e-4, {advice}"
+    def on_the_inputs(self) -> Iterator[str]:
+        seen = list(getattr(self.run.envs, "recent_obs", ()))[1:]  # the first may be a placeholder
+        is_raw = vars(self.run.args).get("norm_obs") is False
+        spread = np.ptp(np.array(seen, float), axis=0).max() if seen and type(seen[0]) is np.ndarray else 0
+        if is_raw and 0 < spread < 1e-4:
+            yield "the observations vary by less than 1e-4, too little to learn from; --norm-obs scales them"

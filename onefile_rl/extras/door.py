@@ -1,14 +1,25 @@
 """Every call that a script makes to the package."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
 import gymnasium as gym
 
-from onefile_rl.extras import evaluation, formats, making, processes, sessions, settings, video, watching
+from onefile_rl.extras import (
+    atari,
+    evaluation,
+    formats,
+    making,
+    processes,
+    sessions,
+    settings,
+    video,
+    watching,
+    workers,
+)
 from onefile_rl.extras.failures import as_run_errors
 from onefile_rl.protocol import Run, Script
 
@@ -43,7 +54,7 @@ class Door:
         """A faster `function(agent, ..., args)`."""
         return sessions.current().compiled(function, agent)
 
-    def filmed_env(self, args: Any, step: int) -> gym.Env:
+    def filmed_env(self, args: Any, step: int) -> Any:
         return video.filmed_env(self.script, args, sessions.current().folder / "videos" / f"eval-{step}.mp4")
 
     def reopen(self, saved: dict[str, Any], run_dir: str | Path) -> Any:
@@ -54,3 +65,19 @@ class Door:
     def evaluate(self, args: Any) -> Any:
         with sessions.evaluating(), self.script.prepared(args) as args:
             return evaluation.evaluate(self.script, args)
+
+    # For the scripts that run under torchrun.
+    own_cores = staticmethod(workers.own_cores)
+    join_workers = staticmethod(workers.join_workers)
+    average_gradients = staticmethod(workers.average_gradients)
+
+    def team(self, run: Run) -> workers.Team:
+        """Stands for the run in every worker, and gives the first one the others' results."""
+        return workers.Team(self.script, run)
+
+    def follow(self, run: Run, resources: ExitStack) -> None:
+        """What `attach` is to the first worker. The others have no folder, but they compile."""
+        sessions.current().run, run.resources = run, resources
+
+    def twin(self, args: Any, seeds: list[int]) -> atari.Twin:
+        return atari.Twin(self.script, args, seeds)

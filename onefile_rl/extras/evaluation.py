@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from onefile_rl.console import notify
-from onefile_rl.extras import formats, making, resuming, settings
+from onefile_rl.extras import atari, formats, making, resuming, settings
 from onefile_rl.folders import code
 from onefile_rl.protocol import Run, Script
 
@@ -36,6 +36,8 @@ def evaluate(script: Script, args: Any) -> Any:
 
 def fit_to_env(script: Script, policy: Any, saved: dict[str, Any], args: Any) -> Any:
     """The saved policy, within the bounds of the env that it is to play."""
+    if atari.is_atari(script):
+        return atari.fit_to_game(script, policy, saved, args)
     with closing(making.make_env(script, args)) as env:
         sides = {"observation": env.observation_space, "action": env.action_space}
     described = {side: script.describe(space) for side, space in sides.items()}

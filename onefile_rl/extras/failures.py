@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from onefile_rl.console import CommandError
+from onefile_rl.extras import teams
 from onefile_rl.protocol import Run, Script
 
 NO_ROOM = {errno.ENOSPC, errno.EFBIG, errno.EDQUOT}
@@ -86,6 +87,8 @@ def resume_command(script: Script, run: Run) -> str:
     if wrappers := run.settings.get("wrappers"):
         words += ["--wrappers", *wrappers]
     words += ["--track"] * run.args.track
+    if teams.size(script) > 1:
+        return teams.resume_command(script, words[1:])
     return (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(words)
 
 

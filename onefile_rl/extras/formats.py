@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onefile_rl.console import CommandError
-from onefile_rl.extras import making, trust
+from onefile_rl.extras import atari, making, trust
 from onefile_rl.extras.values import to_args
 from onefile_rl.protocol import Script
 
@@ -28,6 +28,12 @@ def reopen(script: Script, saved: dict[str, Any], folder: Path, vouched: Any) ->
     args = to_args(saved["args"], script.Args)
     if version < 3:
         saved.update(source=None, samples=None, extra_state=saved.get("extra_state", {}))
+    if "kl_coef" in saved:  # DPPO's β, which had no floor
+        coef = max(saved.pop("kl_coef"), min(2**-13, args.penalty_coef) * (args.objective != "clip"))
+        saved["extra_state"]["penalty"] = {"coef": coef, "total_timesteps": args.total_timesteps}
+    if atari.is_atari(script):
+        saved["spaces"] = saved.get("spaces") or atari.spaces_of(script, args)
+    elif version < 3:
         saved["spaces"] = {side: upgrade_space(space) for side, space in saved.get("spaces", {}).items()}
     if not saved["spaces"]:  # format 1 has none, so its env must say
         named = {name: getattr(args, name, ()) for name in ("env_id", "wrappers")}

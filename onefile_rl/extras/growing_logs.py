@@ -46,6 +46,8 @@ class GrowingLogs:
     @contextmanager
     def appending(self, name: str) -> Iterator[None]:
         if self.stamp(name) != self.as_left.get(name):
+            if not self.folder.is_dir():
+                raise CommandError(f"cannot write {self.folder}, which was removed while in use")
             try:
                 self.script.write_atomically(self.folder / name, self.tidied(name, math.inf))
             except CommandError as error:

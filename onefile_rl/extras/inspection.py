@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from onefile_rl.console import CommandError
-from onefile_rl.extras import making
+from onefile_rl.extras import atari, making
 from onefile_rl.protocol import Script
 
 
@@ -23,6 +23,10 @@ class Findings:
 
 
 def inspect_env(script: Script, args: Any) -> Findings:
+    if atari.is_atari(script):
+        atari.check_game(script, args.env_id)
+        atari.keep_freed_memory()
+        return Findings(atari.BYTES_PER_STEP, args.max_episode_frames)
     with closing(making.make_env(script, args)) as env:
         parts = leaves(env.observation_space)
         for part in (part for part in parts if part.shape is None):

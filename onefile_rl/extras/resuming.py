@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from onefile_rl.console import CommandError, notify
-from onefile_rl.extras import formats, settings
+from onefile_rl.extras import atari, formats, settings, teams
 from onefile_rl.folders import code
 from onefile_rl.protocol import Run, Script
 
@@ -42,6 +42,7 @@ def normalizers(run: Run) -> dict[str, Any]:
 
 def continue_from(script: Script, run: Run, saved: dict[str, Any]) -> None:
     step = run.first_step = saved["global_step"]
+    run.budget = teams.resumed_budget(script, run)
     if run.args.total_timesteps < min(step, saved["args"]["total_timesteps"]):
         raise CommandError(f"--total-timesteps is less than the {step} steps already taken")
     if run.budget <= step:
@@ -78,6 +79,8 @@ def check_shapes(saved: dict[str, Any], needed: dict[str, Any]) -> None:
 
 def check_spaces(script: Script, saved: dict[str, Any], spaces: dict[str, Any], args: Any) -> None:
     """Weights of the right shape are not enough: each input and output must still mean the same."""
+    if atari.is_atari(script):
+        return atari.check_actions(saved, spaces, args)
     for side, old in saved["spaces"].items():
         if old != (new := spaces[side]):
             then, now = script.build(**old), script.build(**new)

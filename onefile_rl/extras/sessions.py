@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onefile_rl.console import CommandError, notify
-from onefile_rl.extras import failures, inspection, settings, sizes, video
+from onefile_rl.console import IS_MUTED, CommandError, notify
+from onefile_rl.extras import failures, inspection, settings, sizes, teams, video
 from onefile_rl.extras.compiling import Compiler
 from onefile_rl.protocol import Run, Script
 
@@ -65,9 +65,13 @@ def begin(script: Script, args: Any) -> Iterator[Session]:
             RANDOM_STREAMS.acquire()
         stack.callback(RANDOM_STREAMS.release)
 
-        session = Session(script, settings.complete(script, args))
+        is_follower = teams.is_follower(script)
+        stack.callback(IS_MUTED.reset, IS_MUTED.set(is_follower))
+        session = Session(script, teams.complete(script, args))
         stack.callback(CURRENT.reset, CURRENT.set(session))
-        stack.enter_context(failures.explained(script, session.args, lambda: session.run))
+        stack.enter_context(
+            failures.explained(script, session.args, lambda: None if is_follower else session.run)
+        )
         look_over(session)
         yield session
         sys.stdout.flush()  # a closed pipe shows only now

@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from onefile_rl.console import CommandError
+from onefile_rl.extras import atari
 from onefile_rl.protocol import Script
 
 
@@ -26,6 +27,8 @@ def check_filming(script: Script, args: Any) -> None:
         import_module("imageio_ffmpeg").get_ffmpeg_exe()
     except (ImportError, RuntimeError) as error:
         raise CommandError("--capture-video needs an encoder: pip install imageio imageio-ffmpeg") from error
+    if atari.is_atari(script):  # which needs no graphics driver
+        return
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
     try:
@@ -38,9 +41,11 @@ def check_filming(script: Script, args: Any) -> None:
         raise CommandError(f"--capture-video cannot film {args.env_id}: {error} ({hint})") from error
 
 
-def filmed_env(script: Script, args: Any, path: Path) -> gym.Env:
+def filmed_env(script: Script, args: Any, path: Path) -> Any:
     if not args.quiet:
         print(f"Video: {path}")
+    if atari.is_atari(script):
+        return atari.FirstGameFilmed(script, args, path)
     return FirstEpisodeFilmed(drawing_env(script, args), path)
 
 

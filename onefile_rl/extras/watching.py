@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from onefile_rl.extras import evaluation, resuming
+from onefile_rl.extras import evaluation, resuming, teams
 from onefile_rl.extras.advice import Adviser
 from onefile_rl.extras.growing_logs import GrowingLogs
 from onefile_rl.extras.sessions import Session
@@ -34,6 +34,8 @@ class Watcher:
             self.tracker = Tracker(script, run) if args.track else None
             if args.resume:
                 self.logs.rewind(run.first_step)
+            else:
+                teams.note_folder(run)
             if not args.quiet:
                 print(f"Training on {args.env_id} from step {run.first_step}, in {run.folder}", flush=True)
         self.adviser = Adviser(run, session.findings)
@@ -66,10 +68,10 @@ class Watcher:
     def log_episodes(self) -> dict[str, float]:
         """Returns the mean of each --log-info chart over this update's episodes."""
         charts = defaultdict(list)
-        for step, score, length, info in self.run.envs.finished:
+        for step, score, length, *info in self.run.envs.finished:  # Atari has an info only on request
             numbers = {}
             for key in vars(self.run.args).get("log_info", ()):
-                if (number := number_in(info, key)) is None:
+                if (number := number_in(info[0], key)) is None:
                     self.adviser.note(f"--log-info {key}: an episode's last info has no such number")
                 else:
                     numbers[f"info/{key}"] = number
@@ -83,7 +85,10 @@ class Watcher:
 
     def leave(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
         """After the script's last save, whose failure `error` is. True means that it has been put right."""
-        if not hasattr(self.run, "writer"):  # it never began, and the folder may be another run's
+        draft = self.run.folder / "checkpoint.pt.tmp"
+        if not hasattr(self.run, "writer"):  # it never began
+            if self.run.args.resume:  # or else the folder may be another run's
+                draft.unlink(missing_ok=True)
             return False
         try:
             is_locked_out = isinstance(error, PermissionError)
@@ -92,7 +97,7 @@ class Watcher:
             ):
                 self.insist(save)
         finally:
-            (self.run.folder / "checkpoint.pt.tmp").unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
         if self.run.args.eval_episodes and (is_locked_out or sys.exception() is None):
             evaluation.keep_earlier(self.session.script, self.run.folder / "eval.json")
         return is_locked_out
