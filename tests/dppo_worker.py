@@ -14,7 +14,7 @@ def gradients():
     """The gradient that each worker's Adam is given, and all that is needed to compute it alone."""
     run = rollout(dppo, norm_adv=False, num_minibatches=1, update_epochs=1, max_grad_norm=0.05)
     start = copy.deepcopy(run.agent.state_dict())
-    dppo.update(run.agent, run.optimizer, run.batch, 0.2, 1.0, run.args)
+    dppo.update(run.agent, run.optimizer, run.buffer, 0.2, 1.0, run.args)
     return {
         "start": start,
         "batch": list(run.batch),
@@ -34,15 +34,18 @@ def moments():
 
 def training():
     """A real run, with this worker's state noted after every update."""
-    states, exchanges, record, average = [], [], dppo.Run.record, dppo.average
+    states, exchanges, record, average = [], [], dppo.Team.record, dppo.average
 
-    def note(run, diagnostics, signals):
-        statistics = [t for moments in run.envs.normalizers.values() for t in moments.state_dict().values()]
-        state = torch.cat([flat(run.agent.parameters()), flat(statistics), torch.tensor([run.kl_coef])])
+    def note(team, diagnostics):
+        run = team.run
+        normalizers = (run.policy.moments, run.envs.return_moments)
+        statistics = [tensor for moments in normalizers for tensor in moments.state_dict().values()]
+        beta = torch.tensor(run.extra_state["penalty"].state_dict()["coef"])
+        state = flat([*run.policy.parameters(), *statistics, beta])
         states.append({"state": state, "noise": torch.get_rng_state(), "exchanges": len(exchanges)})
-        record(run, diagnostics, signals)
+        record(team, diagnostics)
 
-    dppo.Run.record, dppo.average = note, lambda tensor: (exchanges.append(1), average(tensor))[1]
+    dppo.Team.record, dppo.average = note, lambda tensor: (exchanges.append(1), average(tensor))[1]
     dppo.train(small_args(dppo, "Noise", run_dir="run", total_timesteps=512))
     dppo.train(small_args(dppo, run_dir="stopped", total_timesteps=512, learning_rate=0.003, target_kl=1e-3))
     return states

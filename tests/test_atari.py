@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ppo_atari
-from helpers import episodes, logged, rollout, small_args, spy, train
+from helpers import checkpoint, edited, episodes, flat, logged, rollout, saved_weights, small_args, spy, train
 
 PONG, INVADERS = "PongNoFrameskip-v4", "ALE/SpaceInvaders-v5"
 
@@ -186,3 +186,39 @@ def test_bf16_keeps_the_first_ratio_at_one_and_the_losses_in_float32(monkeypatch
     assert ((outputs[0] - run.batch.old_log_probs).exp() - 1).abs().max() < 1e-3
     train(ppo_atari, bf16=True, num_steps=2, total_timesteps=4)
     assert logged("losses/approx_kl")[0] > 0
+
+
+def test_log_info_is_of_a_games_last_step_and_changes_nothing():
+    settings = {"env_id": "ALE/Breakout-v5", "num_envs": 2}
+    plain, followed = start(**settings), start(log_info=("lives",), **settings)
+    moves = np.random.default_rng(0).integers(4, size=(450, 2))
+    for games in (plain, followed):
+        for actions in moves:
+            games.step(actions)
+    assert len(plain.finished) > 2 and plain.finished == [game[:3] for game in followed.finished]
+    for _, _, length, info in followed.finished:
+        assert info["lives"] == 0 and 4 * (length - 5) < info["episode_frame_number"] <= 4 * length + 30
+
+
+def test_a_capped_game_logs_the_lives_that_were_left():
+    train(ppo_atari, max_episode_frames=60, num_steps=16, total_timesteps=32, log_info=("lives",))
+    assert logged("info/lives") == [5] * len(episodes()) != []
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_checkpoint_knows_its_policy_from_a_few_frames(bf16):
+    train(ppo_atari, num_steps=2, total_timesteps=4, bf16=bf16)
+    assert sum(part.nbytes for part in checkpoint()["samples"]) < 60_000
+    reworded = edited(ppo_atari, ("# predicts the return", "# the critic"))
+    assert torch.equal(flat(reworded.load_policy("run").parameters()), saved_weights())
+    rescaled = edited(ppo_atari, (".div_(255)", ".div_(256)"))
+    with pytest.raises(rescaled.RunError, match="another policy.*source/ppo_atari.py"):
+        rescaled.load_policy("run")
+
+
+def test_a_policy_moves_only_to_a_game_with_as_many_actions(capsys):
+    train(ppo_atari, env_id=PONG, num_steps=2, total_timesteps=4, max_episode_frames=60)
+    with pytest.raises(ppo_atari.RunError, match="shapes do not fit"):
+        ppo_atari.evaluate("run", env_id="ALE/Breakout-v5", eval_episodes=1)
+    ppo_atari.evaluate("run", env_id="ALE/Qbert-v5", eval_episodes=1)
+    assert "the run's actions were NOOP, FIRE, RIGHT" in capsys.readouterr().err

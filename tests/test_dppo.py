@@ -1,13 +1,21 @@
 """Distributed PPO, with real worker processes that talk over the loopback interface."""
 
+import ast
+import inspect
 import os
+import re
+import shlex
+import shutil
 import signal
 import socket
-import subprocess
 import sys
+import time
+from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from pytest import approx
@@ -20,10 +28,12 @@ import ppo_atari
 import ppo_continuous
 from helpers import (
     LOOPBACK,
+    ROOT,
     TESTS,
     Command,
     checkpoint,
     curves,
+    each,
     episodes,
     flags,
     flat,
@@ -32,17 +42,21 @@ from helpers import (
     saved_weights,
     small_args,
     train,
+    update_on,
     wait_for,
 )
+from onefile_rl.extras import workers as packaged
+
+WITHOUT_PACKAGE = "import sys; sys.modules['onefile_rl'] = None; "
 
 
-def launch(script, *words, count=2, apart=False, extra=(), **environment):
+def launch(script, *words, count=2, apart=False, extra=(), setup="", **environment):
     """Start workers as torchrun would. With `apart`, only the first sees the test's folder."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     environment |= LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
     Path("elsewhere").mkdir(exist_ok=True)
-    setups = ["import os; os.chdir('elsewhere')" if apart and rank else "" for rank in range(count)]
+    setups = [setup + "import os; os.chdir('elsewhere')" * bool(apart and rank) for rank in range(count)]
     return [
         Command(script, *words, *(extra if rank else ()), setup=setup, RANK=str(rank), **environment)
         for rank, setup in enumerate(setups)
@@ -118,16 +132,40 @@ def test_one_worker_with_clipping_is_ppo_continuous():
 
 @pytest.mark.parametrize("kl, factor", [(0.0066, 0.5), (0.0067, 1), (0.0149, 1), (0.0151, 2)])
 def test_the_penalty_rule(kl, factor):
-    assert dppo.adapt_penalty(4.0, kl, 0.01) == 4 * factor
-    assert dppo.adapt_penalty(4.0, kl, None) == 4
+    adaptive, fixed = (dppo.Penalty(dppo.Args(penalty_coef=4, penalty_target=to)) for to in (0.01, None))
+    adaptive.adapt(kl)
+    fixed.adapt(kl)
+    assert (adaptive.coef, fixed.coef) == (4 * factor, 4)
+
+
+@pytest.mark.parametrize("away, back, bound", [(0.0, 1.0, 2**-13), (1.0, 0.0, 2**13)])
+def test_beta_is_bounded_and_soon_comes_back(away, back, bound):
+    penalty = dppo.Penalty(dppo.Args())
+    for _ in range(200):
+        penalty.adapt(away)
+    assert penalty.coef == bound
+    for _ in range(13):
+        penalty.adapt(back)
+    assert penalty.coef == 1
+
+
+@pytest.mark.parametrize("version, saved, resumed", [(1, 0.0625, 0.0625), (2, 4.0, 4.0), (2, 1e-60, 2**-13)])
+def test_an_older_runs_beta_carries_on_within_the_bounds(version, saved, resumed):
+    shutil.copytree(TESTS / f"format{version}" / "dppo", "run")
+    old = checkpoint()
+    unfinished = old["args"] | {"total_timesteps": 640, "eval_episodes": 0, "eval_every": 0}
+    torch.save(old | {"kl_coef": saved, "args": unfinished}, "run/checkpoint.pt")
+    dppo.train(dppo.Args(resume="run"))
+    assert curves()["losses/kl_coef"][-1] == (640, resumed)
 
 
 def test_training_applies_the_rule_and_resuming_remembers_beta():
-    with pytest.raises(SystemExit):
-        dppo.train(small_args(dppo, run_dir="run", penalty_coef=8, total_timesteps=192), [signal.SIGINT])
+    dppo.train(small_args(dppo, run_dir="run", penalty_coef=8, total_timesteps=192), lambda *_: True)
     dppo.train(dppo.Args(resume="run"))
     dppo.train(dppo.Args(resume="run", total_timesteps=320))  # a larger budget starts it again
     assert max(logged("losses/kl")) < 0.01 / 1.5 and logged("losses/kl_coef") == [8, 4, 2, 8, 4]
+    dppo.train(dppo.Args(init_from="run", run_dir="new", total_timesteps=64))
+    assert logged("losses/kl_coef", "new") == [8]
     train(dppo, run_dir="fixed", penalty_coef=8, penalty_target=None)
     assert logged("losses/kl_coef", "fixed") == [8, 8]
 
@@ -154,21 +192,21 @@ def test_a_run_resumes_with_other_numbers_of_workers_and_no_shared_folder():
     assert os.listdir("elsewhere") == []
 
 
-@pytest.mark.parametrize("fault", ["kill", "reward"])
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_failed_worker_ends_the_job_with_its_cause_and_resume_finishes_it(fault, victim):
+@pytest.mark.parametrize("fault, victim", [("kill", 0), ("kill", 1), ("reward", 0), ("reward", 1)])
+def test_a_failed_worker_ends_the_job_with_its_cause_and_resume_finishes_it(fault, victim, monkeypatch):
     kwargs = {"fault": fault, "rank": victim}
     workers = launch(dppo, *flags(dppo, "Faulty", kwargs, total_timesteps=640, checkpoint_every=0))
     workers[1 - victim].wait(60).is_refused("lost contact", "killed")
     if fault == "reward":
         workers[victim].is_refused("reward is NaN or infinite at step 400")
     assert checkpoint()["global_step"] == 384
-    finish(launch(dppo, "--resume", "run", PROBE_HEALED="1"))
+    monkeypatch.setenv("PROBE_HEALED", "1")
+    dppo.train(dppo.Args(resume="run"))
     assert checkpoint()["global_step"] == 640
 
 
 @pytest.mark.parametrize(
-    "local, advice", [("2", "run --standalone --nproc-per-node=2"), ("1", "each machine")]
+    "local, advice", [("2", "store_type=file --nproc-per-node=2"), ("1", "each machine")]
 )
 def test_a_signal_to_one_worker_stops_all_after_the_same_update(local, advice):
     workers = launch(dppo, *flags(dppo, total_timesteps=1e9), LOCAL_WORLD_SIZE=local)
@@ -179,6 +217,16 @@ def test_a_signal_to_one_worker_stops_all_after_the_same_update(local, advice):
     assert advice in workers[0].stdout.split("To continue: ")[1]
 
 
+def test_workers_train_and_stop_together_without_the_package():
+    first, second = launch(dppo, *flags(dppo, total_timesteps=1e9), setup=WITHOUT_PACKAGE, apart=True)
+    wait_for(lambda: "steps/s" in first.stdout)
+    first.send(signal.SIGINT)
+    assert [(worker.wait().status, worker.stderr) for worker in (first, second)] == [(130, "")] * 2
+    assert checkpoint()["global_step"] % 128 == 0 < checkpoint()["global_step"]
+    assert second.stdout == "" and os.listdir("elsewhere") == []
+    assert dppo.load_policy("run")(np.zeros(3)).shape == (1,)
+
+
 def test_a_signal_stops_the_final_evaluation():
     writer, other = launch(dppo, *flags(dppo, "Faulty", {"fault": "hang", "at": 50}, eval_episodes=10))
     wait_for(lambda: "hanging" in writer.stdout)
@@ -187,20 +235,39 @@ def test_a_signal_stops_the_final_evaluation():
     assert writer.wait(30).status == 130 and checkpoint()["global_step"] == 128
 
 
-def test_workers_given_different_settings_all_refuse():
-    for worker in launch(dppo, *flags(dppo), extra=["--update-epochs", "3"]):
+@each(dppo, ppo_atari)
+def test_workers_given_different_settings_all_refuse(script):
+    for worker in launch(script, *flags(script), extra=["--update-epochs", "3"]):
         worker.is_refused("different --update-epochs")
+    assert not Path("run").exists()
 
 
-def test_torchrun_restarts_a_run_whose_worker_died():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+def listening_addresses(launcher):
+    """Of every process that `launcher` starts, until it ends."""
+    addresses = set()
+    while launcher.poll() is None:
+        with suppress(psutil.Error):
+            for process in [launcher, *launcher.children(recursive=True)]:
+                sockets = process.net_connections()
+                addresses |= {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
+        time.sleep(0.05)
+    return addresses
+
+
+def test_the_manuals_command_listens_on_loopback_only_and_restarts_a_run_whose_worker_died():
+    page = (ROOT / "docs/parallel.md").read_text()
+    torchrun = re.search(r"```sh\n(.*?)variants/dppo.py", page, re.DOTALL)[1]
     settings = {"total_timesteps": 640, "checkpoint_every": 0, "eval_episodes": 1, "run_dir": None}
     words = flags(dppo, "Faulty", {"fault": "kill", "rank": 1}, **settings)
-    command = [*torchrun, "--nproc-per-node", "2", "--max-restarts", "1", dppo.__file__, *words]
-    environment = os.environ | LOOPBACK | {"PYTHONPATH": str(TESTS)}
-    output = subprocess.run(command, env=environment, check=True, capture_output=True, text=True, timeout=240)
+    command = torchrun + shlex.join(["--max-restarts", "1", dppo.__file__, *words])
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(TESTS)}
+    launcher = psutil.Popen(f"{command} >out 2>err", shell=True, env=environment)
+    addresses = listening_addresses(launcher)
+    output = Path("out").read_text()
+    assert output.count("Evaluation") == 1 and "from step 384" in output, Path("err").read_text()
+    assert addresses and all(ip_address(address).is_loopback for address in addresses)
     (folder,) = Path("runs").iterdir()
-    assert output.stdout.count("Evaluation") == 1 and "from step 384" in output.stdout
     assert [step for step, _ in curves(folder)["losses/kl"]] == [128, 256, 384, 512, 640]
 
 
@@ -214,9 +281,23 @@ def test_the_writers_evaluation_stops_every_worker():
 def test_more_workers_than_gpus_are_told_so(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(dppo.dist, "is_initialized", lambda: True)
     with pytest.raises(dppo.RunError, match="a GPU of its own, and this machine has 2 for 3"):
-        dppo.prepare(dppo.Args(device="cuda"))
+        dppo.train(dppo.Args(device="cuda"))
+
+
+@pytest.mark.parametrize(
+    "name", ["rank", "exchange", "average", "average_gradients", "gather_bytes", "gather", "meeting_place"]
+)
+def test_the_package_gives_atari_the_workers_that_dppo_has(name):
+    ours, theirs = (ast.dump(ast.parse(inspect.getsource(getattr(home, name)))) for home in (dppo, packaged))
+    assert ours == theirs
+
+
+def test_atari_under_torchrun_says_that_it_needs_the_package():
+    Command(ppo_atari, *flags(ppo_atari), setup=WITHOUT_PACKAGE, WORLD_SIZE="2").is_refused(
+        "torchrun", "pip install"
+    )
+    assert not Path("run").exists()
 
 
 def test_two_atari_workers_take_one_workers_step_on_the_joined_batch():
@@ -228,7 +309,7 @@ def test_two_atari_workers_take_one_workers_step_on_the_joined_batch():
     assert torch.equal(torch.cat([first["batch"][0][:2], second["batch"][0][:2]]), run.batch.obs[:4])
     start = flat(run.agent.parameters())
     both = ppo_atari.Batch(*(torch.cat(pair) for pair in zip(first["batch"], second["batch"], strict=True)))
-    ppo_atari.update(run.agent, torch.optim.SGD(run.agent.parameters(), 1.0), both, 0.1, run.args)
+    update_on(both, ppo_atari, run.agent, torch.optim.SGD(run.agent.parameters(), 1.0), 0.1, run.args)
     step = flat(run.agent.parameters()) - start
     assert step.norm() > 1e-3 and (first["end"] - start - step).norm() < 1e-3 * step.norm()
 
@@ -240,7 +321,12 @@ def test_a_killed_atari_job_resumes_with_every_game_logged_once():
     other.process.kill()
     writer.is_refused("lost contact")
     budget = checkpoint()["global_step"] + 24
-    finish(launch(ppo_atari, "--resume", "run", "--total-timesteps", budget))
+    options = ["--log-info", "lives", "--eval-episodes", 1, "--eval-every", 24, "--capture-video"]
+    writer, other = launch(ppo_atari, "--resume", "run", "--total-timesteps", budget, *options, apart=True)
+    finish([writer, other])
+    assert other.stdout == other.stderr == "" and os.listdir("elsewhere") == []
+    assert set(logged("info/lives")) == {5} and Path(f"run/videos/eval-{budget}.mp4").exists()
+    assert len(logged("eval/mean_return")) == 1
     assert [step for step, _ in curves()["losses/entropy"]] == list(range(8, budget + 1, 8))
     steps = [step for step, *_ in episodes()]
     assert steps == sorted(set(steps)) and {step % 2 for step in steps} == {0, 1}  # both workers' games

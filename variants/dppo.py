@@ -722,7 +722,7 @@ def flatten(space: Any, obs: Any) -> Any:
     is_plain = type(space) is spaces.Box and type(obs) is np.ndarray
     if is_plain and obs.shape == space.shape and obs.dtype == space.dtype:
         return obs.flatten()
-    with suppress(TypeError, ValueError, LookupError, OverflowError):
+    with suppress(TypeError, ValueError, LookupError, OverflowError, AttributeError):
         if isinstance(space, spaces.Discrete | spaces.OneOf) and space.contains(obs):
             return spaces.flatten(space, obs)
         if isinstance(space, spaces.Dict | spaces.Tuple) and len(obs) == len(space):
@@ -933,7 +933,7 @@ class Run:
             write_atomically(self.folder / name, content)
 
     def record(self, diagnostics: dict[str, float]) -> None:
-        """Log one update and its episodes. Call back, save and show progress, as each is due."""
+        """Log one update and its episodes. Save, call back and show progress, as each is due."""
         step, now, episodes = self.envs.steps, time.perf_counter(), self.envs.finished
         weights = [weight.detach().sum().item() for weight in self.policy.parameters()]
         check_finite([*diagnostics.values(), *weights], "the loss or its gradient", step)
@@ -943,21 +943,21 @@ class Run:
         with self.watch(metrics), (self.folder / "episodes.csv").open("a", buffering=1) as file:
             for tag, value in metrics.items():
                 self.writer.add_scalar(tag, value, step)
-            for last_step, score, length, _ in episodes:
+            for last_step, score, length, *_ in episodes:
                 file.write(f"{last_step},{score},{length}\n")
                 self.writer.add_scalar("charts/episodic_return", score, last_step)
                 self.writer.add_scalar("charts/episodic_length", length, last_step)
                 self.returns.append(score)
             self.take_snapshot(step)
+        if now - self.save_time >= self.args.checkpoint_every:
+            with suppress(PermissionError):  # Windows cannot replace a file that is open: try again later
+                self.save()
         if self.callback:
             means = np.mean([episode[1:3] for episode in episodes], 0).tolist() if episodes else []
             metrics |= zip(["charts/episodic_return", "charts/episodic_length"], means, strict=False)
             with torch.random.fork_rng(devices=[]):  # so that trying the policy does not change the training
                 self.stopped |= bool(self.callback(step, metrics, deepcopy(self.policy)))
         episodes.clear()
-        if now - self.save_time >= self.args.checkpoint_every:
-            with suppress(PermissionError):  # Windows cannot replace a file that is open: try again later
-                self.save()
         if not self.args.quiet and (now >= self.show_time or step >= self.budget):
             self.show_time = now + (0.2 if sys.stdout.isatty() else 10)
             self.show_progress(step, speed, diagnostics)
@@ -1023,10 +1023,12 @@ def measure(policy: Policy, args: Args, step: int, seeds: Any = None) -> dict[st
 
 
 def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
+    path, checked = Path(run_dir, "checkpoint.pt"), io.BytesIO()
     try:
-        content = (path := Path(run_dir, "checkpoint.pt")).read_bytes()
-        require(zipfile.ZipFile(io.BytesIO(content)).testzip() is None, "a wrong CRC")  # torch checks none
-        checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        with zipfile.ZipFile(path) as saved, zipfile.ZipFile(checked, "w") as repacked:
+            for name in saved.namelist():  # zipfile checks each part's CRC, and torch would check none
+                repacked.writestr(name, saved.read(name))
+        checkpoint = torch.load(io.BytesIO(checked.getvalue()), map_location="cpu", weights_only=True)
         version, script = int(checkpoint["format_version"]), checkpoint["script"]
     except Exception as error:  # damaged files raise errors of every type
         fault = "truncated, damaged or not a checkpoint of this project" if path.exists() else "missing"
@@ -1069,7 +1071,7 @@ def parse_value(texts: list[str]) -> Any:
 def parse_args(words: list[str]) -> Args:
     short_forms = {"--cuda": "--device=cuda", "--no-cuda": "--device=cpu", "--no_cuda": "--device=cpu"}
     words = [short_forms.get(word, word) for word in words]
-    require(words.count("--env-kwargs") + words.count("--env_kwargs") < 2, "give --env-kwargs only once")
+    require(words.count("--env-kwargs") + words.count("--env_kwargs") < 2, "give --env-kwargs once only")
     value = PrimitiveConstructorSpec(1, "VALUE", parse_value, lambda _: True, lambda x: [str(x)])
     registry = ConstructorRegistry()
     registry.primitive_rule(lambda annotation: value if annotation.type is Any else None)
