@@ -2,14 +2,13 @@
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.10", "gymnasium>=1.3", "numpy>=2", "tensorboard>=2.20", "tyro>=1.0"]
 # ///
-"""PPO with memory, action masks, images, mixed actions and batched envs, in any combination.
+"""PPO with memory, action masks, images, mixed actions and batched envs: https://arxiv.org/abs/1707.06347
 
 Read it as a diff against ppo.py. The loss and the update are the same. The agent is built from the
 env's spaces: an encoder, then an LSTM if you ask for one, then a head for every part of the action.
 Where none of that is needed, it learns the weights of ppo.py or ppo_continuous.py, bit for bit.
 
-Schulman et al., 2017, https://arxiv.org/abs/1707.06347. "Detail N" marks a choice that comes from
-the authors' code, openai/baselines; docs/details.md in onefile-rl lists them all.
+The algorithm ends with `train`. "Detail N" marks a choice from the authors' code, openai/baselines.
 
     python variants/ppo_general.py --env-id Taxi-v4
     python variants/ppo_general.py --env-id Pendulum-v1 --lstm
@@ -17,166 +16,155 @@ the authors' code, openai/baselines; docs/details.md in onefile-rl lists them al
     python variants/ppo_general.py --batched --num-envs 64
 """
 
-# A setting that is None has been filled in before anything reads it.
+# A setting that is None has been decided before anything reads it.
 # mypy: no-strict-optional
 
-import ast
-import csv
 import inspect
 import io
 import json
+import linecache
 import math
-import multiprocessing
 import os
 import random
 import re
-import shlex
-import shutil
 import signal
-import subprocess
 import sys
-import threading
 import time
-import tomllib
-import traceback
 import zipfile
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
-from copy import copy
-from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
-from difflib import get_close_matches
-from enum import Enum
-from functools import cache, partial, wraps
-from importlib import import_module, metadata
-from importlib.util import find_spec
-from itertools import count, pairwise
-from multiprocessing.connection import Connection
-from operator import attrgetter, itemgetter, methodcaller
+from importlib import import_module, metadata, util
+from itertools import chain, pairwise
+from operator import attrgetter
 from pathlib import Path
-from pkgutil import resolve_name
-from statistics import fmean
-from types import MethodType, NoneType, UnionType
-from typing import Any, Literal, NamedTuple, NoReturn, Self, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from gymnasium.envs.registration import EnvSpec
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
+from gymnasium import spaces
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 from torch.utils.tensorboard import SummaryWriter
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 # ---- Settings ------------------------------------------------------------------------------------
-
-_Switch = tyro.conf.DisallowNone[bool | None]  # --flag, --no-flag or neither
+Switch = tyro.conf.DisallowNone[bool | None]  # --flag, --no-flag or neither
 
 
 @dataclass(kw_only=True)
 class Args:
-    """A default of None depends on the env. "4, or 1" means 4, or 1 if an action has a Box part."""
+    """The env decides a setting that is None. "4, or 1" means 4, or 1 if an action has a Box part."""
 
     # The task
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 or module:callable for your own env
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # as in: g 9.8 hard true goal "[1, 2]"
-    wrappers: tuple[str, ...] = ()  # applied in order, as in: "gymnasium.wrappers:FrameStackObservation(4)"
-    total_timesteps: float | None = None  # budget of env steps: 5e5, or 1e6 for Box actions
+    total_timesteps: float | None = None  # budget of env steps: 5e5, or 1e6
     seed: int = 1  # the same seed repeats a CPU run exactly
 
     # Collecting
-    num_envs: int | None = None  # envs stepped side by side (detail 1): 4, or 1; 8 with --lstm
+    num_envs: int | None = None  # envs stepped side by side: 4, or 1; 4 if batched; 8 with --lstm
     num_steps: int | None = None  # steps of each env per rollout: 128, or 2048 (256 with --lstm)
-    batched: _Switch = None  # step all the envs in one call; None does so if the env can only do that
-    async_envs: bool = False  # step each env in its own process, which pays only for slow envs
-    norm_obs: _Switch = None  # standardize and clip vectors (details 28, 29): off, or on
-    norm_reward: _Switch = None  # scale and clip rewards (details 30, 31): off, or on
-    action_masks: _Switch = None  # choose only actions that the env's mask allows; None looks for a mask
-    rescale_actions: bool = True  # map [-1, 1] onto the env's bounds, instead of only clipping (detail 27)
+    batched: Switch = None  # step all the envs in one call; None does so if the env can only do that
+    norm_obs: Switch = None  # standardize and clip vectors: off, or on; on if their bounds lie far apart
+    norm_reward: Switch = None  # scale and clip rewards: off, or on
+    action_masks: Switch = None  # choose only actions that the env's mask allows; None looks for a mask
+    rescale_actions: bool = True  # map [-1, 1] onto the env's bounds, instead of only clipping
 
     # The networks
-    hidden_sizes: tuple[int, ...] = (64, 64)  # widths of the hidden layers (detail 13)
+    hidden_sizes: tuple[int, ...] = (64, 64)  # widths of the hidden layers
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
-    lstm: bool = False  # remember the episode so far (details 33 to 37)
+    lstm: bool = False  # remember the episode so far
     lstm_size: int = 64  # width of that memory, with --lstm
-    pixel_max: float | None = None  # images are divided by this; None takes their space's bound (detail 22)
-    ortho_init: bool = True  # start from orthogonal weights (detail 2)
-    init_log_std: float = 0.0  # log of the first policy's standard deviation (detail 24)
+    pixel_max: float | None = None  # images are divided by this; None takes their space's bound
+    depth_maps: Switch = None  # take a 2-D Box from 0 to any one bound for an image: on in a new run
+    ortho_init: bool = True  # start from orthogonal weights
+    init_log_std: float = 0.0  # log of the first policy's standard deviation
 
     # Learning
     learning_rate: float | None = None  # Adam's step size: 2.5e-4, or 3e-4
-    anneal_lr: bool = True  # lower the learning rate linearly to 0 over the budget (detail 4)
-    adam_eps: float = 1e-5  # added to Adam's denominator (detail 3)
+    anneal_lr: bool = True  # lower the learning rate linearly to 0 over the budget
+    adam_eps: float = 1e-5  # added to Adam's denominator
     gamma: float = 0.99  # discount per step
-    gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the observed rewards (detail 5)
+    gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the observed rewards
     bootstrap_timeouts: bool = True  # at a time limit, count the value of the state reached
     recompute_advantages: bool = False  # before each epoch, which also re-centres the value clip
-    update_epochs: int | None = None  # passes over each batch (detail 6): 4, or 10
-    num_minibatches: int | None = None  # gradient steps per pass (detail 6): 4, or 32; 4 with --lstm
-    norm_adv: bool = True  # standardize advantages in each minibatch (detail 7)
-    clip_coef: float = 0.2  # epsilon: how far from 1 a probability ratio still earns credit (detail 8)
+    update_epochs: int | None = None  # passes over each batch: 4, or 10
+    num_minibatches: int | None = None  # gradient steps per pass: 4, or 32; 4 with --lstm
+    norm_adv: bool = True  # standardize advantages in each minibatch
+    clip_coef: float = 0.2  # epsilon: how far from 1 a probability ratio still earns credit
     anneal_clip: bool = False  # lower clip-coef linearly to 0 over the budget
-    clip_vloss: bool = True  # clip the value loss too (detail 9)
-    vf_clip_coef: float | None = None  # range of the value clip; None follows clip-coef (detail 9)
-    ent_coef: float | None = None  # weight of the entropy bonus (detail 10): 0.01, or 0
-    vf_coef: float = 0.5  # weight of the value loss (detail 10)
-    max_grad_norm: float = 0.5  # longest gradient that Adam is given (detail 11)
+    clip_vloss: bool = True  # clip the value loss too
+    vf_clip_coef: float | None = None  # range of the value clip; None follows clip-coef
+    ent_coef: float | None = None  # weight of the entropy bonus: 0.01, or 0
+    vf_coef: float = 0.5  # weight of the value loss
+    max_grad_norm: float = 0.5  # longest gradient that Adam is given
     target_kl: float | None = None  # end an update once a minibatch's approx-KL exceeds this
 
     # The run
     exp_name: str = "ppo_general"  # a label, used in the default folder name
     run_dir: str | None = None  # folder to write; None is runs/{env}__{exp}__{seed}__{time}
+    checkpoint_every: float = 60.0  # seconds between checkpoints
+    eval_episodes: int = 10  # episodes in an evaluation; 0 skips the one after training
+    deterministic: bool = False  # evaluate the likeliest action instead of a sample
+    quiet: bool = False  # print only notes and errors
+    device: str = "cpu"  # a torch device; --cuda and --no-cuda are short for cuda and cpu
+    num_threads: int = 1  # torch's CPU threads; more only slow down networks this small
+    torch_deterministic: bool = True  # ask cuDNN for repeatable results
+
+    # These need the onefile-rl package. Without them, this file stands alone.
     config: str | None = None  # settings from TOML, a run's config.json or a preset; flags override them
     resume: str | None = None  # continue the run in this folder
     init_from: str | None = None  # start a new run from this folder's weights, normalizers and settings
     eval: str | None = None  # only evaluate the run in this folder
-    eval_episodes: int = 10  # episodes in an evaluation; 0 skips the one after training
     eval_every: float = 0  # also evaluate every this many steps, and keep the best policy in best/
     stop_at_return: float | None = None  # stop once such an evaluation's mean return reaches this
-    deterministic: bool = False  # evaluate the likeliest action instead of a sample
-    capture_video: bool = False  # film the first episode of the evaluation
+    wrappers: tuple[str, ...] = ()  # applied in order, as in: "gymnasium.wrappers:FrameStackObservation(4)"
     log_info: tuple[str, ...] = ()  # chart these values from each episode's last info, as info/KEY
-    quiet: bool = False  # print only notes and errors
-    checkpoint_every: float = 60.0  # seconds between checkpoints
-    device: str = "cpu"  # a torch device; --cuda and --no-cuda are short for cuda and cpu
-    num_threads: int = 1  # torch's CPU threads
+    async_envs: bool = False  # step each env in its own process, which pays only for slow envs
     compile: bool = False  # compile the networks and their gradient: a slow start, then faster
-    torch_deterministic: bool = True  # ask cuDNN for repeatable results
+    capture_video: bool = False  # film the first episode of the evaluation
     track: bool = False  # mirror the logs to Weights & Biases
     wandb_project_name: str = "onefile-rl"  # the project for --track
     wandb_entity: str | None = None  # the team or user for --track
     wandb_group: str | None = None  # the group for --track
 
-    __slots__ = ("__dict__", "_given")  # which settings were passed, kept out of vars(args)
+    __slots__ = ("__dict__", "given")  # what you passed or assigned: a config or saved run fills in the rest
+
+    def __new__(cls, **settings: Any) -> Self:
+        object.__setattr__(args := super().__new__(cls), "given", frozenset(settings))
+        return args
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):  # so not its first value, from __init__
+            object.__setattr__(self, "given", attrgetter("given")(self) | {name})
+        object.__setattr__(self, name, value)
 
 
 # ---- Model ---------------------------------------------------------------------------------------
-
-
 def make_mlp(inputs: int, outputs: int, head_gain: float, args: Args) -> nn.Sequential:
-    def linear(fan_in: int, fan_out: int, gain: float) -> nn.Linear:
+    def linear(fan_in: int, fan_out: int, gain: float = 2**0.5) -> nn.Linear:
         layer = nn.Linear(fan_in, fan_out)
         if args.ortho_init:  # Detail 2: orthogonal weights keep the signal's scale through the layers
             nn.init.orthogonal_(layer.weight, gain)
             nn.init.zeros_(layer.bias)
         return layer
 
-    sizes = [inputs, *args.hidden_sizes]
+    sizes = [inputs, *args.hidden_sizes]  # Detail 13: two tanh layers of 64 suit small tasks
     activation = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}[args.activation]
-    layers: list[nn.Module] = []
-    for fan_in, fan_out in pairwise(sizes):  # Detail 13: two tanh layers of 64 suit small tasks
-        layers += [linear(fan_in, fan_out, math.sqrt(2)), activation()]
-    return nn.Sequential(*layers, linear(sizes[-1], outputs, head_gain))
+    hidden = [[linear(fan_in, fan_out), activation()] for fan_in, fan_out in pairwise(sizes)]
+    return nn.Sequential(*chain(*hidden), linear(sizes[-1], outputs, head_gain))
 
 
 class Image(NamedTuple):
     """How one part of an observation reaches its CNN."""
 
     columns: slice  # where it lies in the flat observation
-    space: gym.spaces.Box | gym.spaces.MultiBinary
+    space: Any
     channels_last: bool
     shape: tuple[int, int, int]  # channels, height and width, with stacked frames as more channels
     scale: float
@@ -226,9 +214,8 @@ class Agent(nn.Module):
         width = vector_size + sum(output.shape[1] for output in outputs)
         self.lstm = make_lstm(width, args) if args.lstm else None
         width += args.lstm_size if args.lstm else 0
-        # Any nn.Module can replace either. The actor's tiny gain starts it with no preferences.
-        self.actor: nn.Module = make_mlp(width, sum(choices) + box_size, 0.01, args)
-        self.critic: nn.Module = make_mlp(width, 1, 1.0, args)
+        self.actor = make_mlp(width, sum(choices) + box_size, 0.01, args)  # at first, it has no preferences
+        self.critic = make_mlp(width, 1, 1.0, args)  # predicts the return
         if box_size:  # Detail 24: the spread is learnt, the same in every state, and as a log
             self.log_std = nn.Parameter(torch.full((box_size,), float(args.init_log_std)))
 
@@ -302,111 +289,97 @@ class Agent(nn.Module):
 
 
 # ---- Experience ----------------------------------------------------------------------------------
-
-
 class RolloutBuffer:
-    """T steps of N envs. Index t is transition t in every array."""
+    """T steps of N envs. Index [t, n] is the same transition in every array."""
 
     def __init__(self, num_steps: int, num_envs: int, blank: dict[str, np.ndarray], action_size: int) -> None:
         shape = (num_steps, num_envs)
         self.obs = {name: np.zeros((*shape, *row.shape[1:]), row.dtype) for name, row in blank.items()}
         self.actions = np.zeros((*shape, action_size), np.float32)  # as sampled, before any clipping
-        # Where the action led, even if the env then reset.
-        self.next_obs = {name: np.zeros_like(array) for name, array in self.obs.items()}
+        self.log_probs = np.zeros(shape, np.float32)  # stored, since the update overwrites what gave them
+        self.values = np.zeros(shape, np.float32)  # they come with the log-probs, which spares a CNN's pass
+        self.next_obs = deepcopy(self.obs)  # where the action led, even if the env then reset
         self.rewards = np.zeros(shape, np.float32)
         self.terminated = np.zeros(shape, bool)  # the task ended
         self.truncated = np.zeros(shape, bool)  # time ran out
-        self.filler = np.zeros(shape, bool)  # spent on a reset, as Gymnasium's NextStep autoreset does
-        # The update changes the weights, after which these could not be computed again.
-        self.log_probs = np.zeros(shape, np.float32)
-        self.values = np.zeros(shape, np.float32)
-        self.next_values = np.zeros(shape, np.float32)
-        # Detail 34: the LSTM's hidden and cell states start at zero. They carry on into the next rollout.
-        self.state = np.zeros_like(self.obs["state"][0])
+        self.filler = np.zeros(shape, bool)  # spent between episodes, as by Gymnasium's NextStep autoreset
 
 
 def as_rows(array: Any, device: str) -> Any:
-    """[T, N, ...] becomes [T * N, ...], with no copy on the CPU. A dict's arrays each do."""
-    return pytree.tree_map(lambda part: torch.as_tensor(part, device=device).flatten(0, 1), array)
+    return nested(lambda part: torch.as_tensor(part, device=device).flatten(0, 1), array)  # [T * N, ...]
 
 
 def collect_rollout(agent: Agent, envs: "Envs", buffer: RolloutBuffer, device: str) -> None:
-    # Detail 1: N envs take T steps each, and unfinished episodes carry on in the next rollout.
-    shape = buffer.rewards.shape
+    # Detail 34: the LSTM's hidden and cell states start at zero, and carry on into the next rollout.
+    state, shape = buffer.next_obs["state"][-1], buffer.rewards.shape
+    # Detail 1: N envs take T steps each, so a batch is varied and waits for no episode to end.
     for t, noise in enumerate(agent.draw_noise(*shape).detach().to(device)):
-        obs = envs.obs | {"state": buffer.state}
+        # Detail 35: no episode remembers another, though the state at a time limit is valued with its own.
+        obs = envs.obs | {"state": state * ~envs.starting[:, None]}
         with torch.inference_mode():
             inputs = {name: torch.from_numpy(rows).to(device) for name, rows in obs.items()}
             actions, state = (output.cpu().numpy() for output in agent.act(inputs, noise))
         buffer.actions[t], buffer.filler[t] = actions, envs.filler
-        # Details 28 to 31: with --norm-obs and --norm-reward, `envs` rescales and clips what it gives.
         next_obs, buffer.rewards[t], buffer.terminated[t], buffer.truncated[t] = envs.step(actions)
-        # The state reached at a time limit is valued with the memory of the episode that reached it.
         for name, rows in (next_obs | {"state": state}).items():
             buffer.obs[name][t], buffer.next_obs[name][t] = obs[name], rows
-        # Detail 35: only then is it forgotten, so that no episode remembers another.
-        buffer.state = state * ~(buffer.terminated[t] | buffer.truncated[t] | buffer.filler[t])[:, None]
 
-    # These are still the weights that acted, so one pass gives what a pass at each step would.
-    with torch.inference_mode():
+    with torch.no_grad():  # these are still the weights that acted, so one pass serves for every step
         log_probs, _, values = agent(*as_rows((buffer.obs, buffer.actions), device), replay=False)
-        buffer.log_probs[:] = log_probs.view(shape).cpu().numpy()
-        buffer.values[:] = values.view(shape).cpu().numpy()
-        buffer.next_values[:] = agent.value(as_rows(buffer.next_obs, device)).view(shape).cpu().numpy()
+    buffer.log_probs[:] = log_probs.view(shape).cpu().numpy()
+    buffer.values[:] = values.view(shape).cpu().numpy()
 
 
 # ---- Learning ------------------------------------------------------------------------------------
-
-
 class Batch(NamedTuple):
-    """One row per transition."""
-
-    obs: Inputs  # and with them each row's "env", and whether it is the "first" of a sequence
+    obs: Inputs  # one row per transition, with its "env", and whether it is the "first" of a sequence
     actions: Tensor
     old_log_probs: Tensor
     old_values: Tensor
     advantages: Tensor
-    returns: Tensor
+    returns: Tensor  # the critic's targets
 
 
-def compute_gae(buffer: RolloutBuffer, args: Args) -> np.ndarray:
-    """Advantages, [T, N]: A_t = δ_t + γλ A_t+1, where δ_t = r_t + γ V(s_t+1) - V(s_t)."""
+def select(batch: Batch, rows: Tensor) -> Batch:
+    return Batch(*nested(lambda column: column.index_select(0, rows), batch))
+
+
+def compute_gae(buffer: RolloutBuffer, values: np.ndarray, next_values: np.ndarray, args: Args) -> np.ndarray:
+    # Detail 5: A_t = δ_t + γλ A_t+1, where λ trades the critic's bias against the rewards' noise.
     ended = buffer.terminated | buffer.truncated
     # Unlike baselines: a time limit stops the episode, but the state reached still has a future.
     no_future = buffer.terminated if args.bootstrap_timeouts else ended
-    deltas = buffer.rewards + args.gamma * np.where(no_future, 0, buffer.next_values) - buffer.values
-    # Detail 5: GAE trades the critic's bias against the rewards' noise, and never crosses an ending.
-    decay = args.gamma * args.gae_lambda * ~ended
-    advantages = deltas.copy()
-    for t in reversed(range(len(deltas) - 1)):
+    advantages = buffer.rewards + args.gamma * np.where(no_future, 0, next_values) - values  # δ_t so far
+    decay = args.gamma * args.gae_lambda * ~ended  # nothing leaks in from the next episode
+    for t in reversed(range(len(advantages) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]
     return advantages
 
 
-def select(batch: Batch, rows: Tensor) -> Batch:
-    return pytree.tree_map(lambda column: column.index_select(0, rows), batch)
-
-
-def make_batch(buffer: RolloutBuffer, args: Args) -> Batch:
-    advantages = compute_gae(buffer, args)
-    returns = advantages + buffer.values  # an advantage is a return minus the value, so add it back
+@torch.no_grad()
+def make_batch(agent: Agent, buffer: RolloutBuffer, args: Args) -> Batch:
+    values = buffer.values
+    if args.recompute_advantages:
+        values = agent.value(as_rows(buffer.obs, args.device)).view(values.shape).cpu().numpy()
+    next_values = agent.value(as_rows(buffer.next_obs, args.device)).view(values.shape).cpu().numpy()
+    advantages = compute_gae(buffer, values, next_values, args)
+    returns = advantages + values  # an advantage is a return minus the value, so add it back
     first = np.insert((buffer.terminated | buffer.truncated | buffer.filler)[:-1], 0, True, axis=0)
     obs = buffer.obs | {"first": first, "env": np.indices(first.shape)[1]}
-    columns = (obs, buffer.actions, buffer.log_probs, buffer.values, advantages, returns)
-    batch, real = Batch(*as_rows(columns, args.device)), as_rows(~buffer.filler, args.device)
-    # A filler step follows an ending, so no advantage has passed through it, and it can simply go.
+    batch = Batch(*as_rows((obs, buffer.actions, buffer.log_probs, values, advantages, returns), args.device))
+    # Filler follows an ending, so no advantage has passed through it, and it can simply go.
+    real = as_rows(~buffer.filler, args.device)
     return batch if real.all() else select(batch, real.nonzero().flatten())
 
 
 def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of one minibatch, and its diagnostics."""
     log_probs, entropies, values = agent(batch.obs, batch.actions)
     advantages = batch.advantages
     if args.norm_adv:  # Detail 7: per minibatch, so that the step does not depend on the rewards' scale
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
 
-    # The ratio compares today's policy with the one that acted, whose log-probs we stored. It is 1
-    # only on the first minibatch, and has a gradient even there, since the stored term is a constant.
+    # The ratio compares today's policy with the one that acted. It is 1 only on the first minibatch,
+    # and has a gradient even there, since the stored log-probs are constants.
     log_ratio = log_probs - batch.old_log_probs
     ratio = log_ratio.exp()
     # Detail 8: take the more pessimistic term, so that pushing a ratio beyond 1 ± ε earns nothing.
@@ -414,7 +387,7 @@ def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, args: Args) -> tuple[
     policy_loss = -torch.min(ratio * advantages, clipped_ratio * advantages).mean()
 
     value_errors = (values - batch.returns).square()
-    if args.clip_vloss:  # Detail 9: the same pessimism keeps each value near its stored one
+    if args.clip_vloss:  # Detail 9: the same pessimism keeps each value near its old one
         limit = clip_coef if args.vf_clip_coef is None else args.vf_clip_coef
         clipped_values = batch.old_values + (values - batch.old_values).clamp(-limit, limit)
         value_errors = torch.max(value_errors, (clipped_values - batch.returns).square())
@@ -423,7 +396,6 @@ def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, args: Args) -> tuple[
     # Detail 10: one loss for one optimizer. It is minimized, so subtracting entropy rewards exploring.
     entropy = entropies.mean()
     loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss
-
     with torch.no_grad():  # Detail 12: diagnostics show how far the policy has moved
         return loss, {
             "policy_loss": policy_loss.detach(),
@@ -435,71 +407,58 @@ def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, args: Args) -> tuple[
         }
 
 
-def minibatches(batch: Batch, args: Args, remake: Callable[[], Batch] | None = None) -> Iterator[Batch]:
-    for epoch in range(args.update_epochs):
-        if remake and epoch > 0:
-            batch = remake()
-        if args.lstm:  # Detail 36: shuffle envs and not steps, since a memory needs its steps in order
-            for envs in torch.randperm(args.num_envs).tensor_split(args.num_minibatches):
-                sequences = [(batch.obs["env"] == env).nonzero().flatten() for env in envs.tolist()]
-                yield select(batch, torch.cat(sequences))
-        else:  # Detail 6: each epoch shuffles, then uses every transition exactly once
-            for rows in torch.randperm(len(batch.actions)).to(args.device).tensor_split(args.num_minibatches):
-                yield select(batch, rows)
-
-
-def compute_gradient(agent: Agent, minibatch: Batch, clip_coef: float, args: Args) -> dict[str, Tensor]:
-    loss, diagnostics = ppo_loss(agent, minibatch, clip_coef, args)
+def compute_gradient(agent: Agent, batch: Batch, rows: Tensor, clip_coef: float, args: Args) -> dict:
+    loss, diagnostics = ppo_loss(agent, select(batch, rows), clip_coef, args)
     loss.backward()
-    # Detail 11: one norm over all parameters caps the gradient's length and keeps its direction.
-    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)  # Detail 11: tames freak minibatches
     return diagnostics
 
 
+def minibatches(agent: Agent, buffer: RolloutBuffer, batch: Batch, args: Args) -> Iterator[tuple]:
+    for epoch in range(args.update_epochs):  # Detail 6: shuffle and split, so that a pass uses each row once
+        if args.recompute_advantages and epoch > 0:
+            batch = make_batch(agent, buffer, args)
+        if args.lstm:  # Detail 36: shuffle envs and not steps, since a memory needs its steps in order
+            sequences = [(batch.obs["env"] == env).nonzero().flatten() for env in range(args.num_envs)]
+            groups = torch.randperm(args.num_envs).tensor_split(args.num_minibatches)
+            shares = tuple(torch.cat([sequences[env] for env in group]) for group in groups)
+        else:
+            shares = torch.randperm(len(batch.actions)).to(args.device).tensor_split(args.num_minibatches)
+        yield from ((batch, rows) for rows in shares if len(rows))  # a share may have been all filler
+
+
 def update(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    batch: Batch,
-    clip_coef: float,
-    args: Args,
-    remake: Callable[[], Batch] | None = None,
+    agent: Agent, optimizer: torch.optim.Optimizer, buffer: RolloutBuffer, clip_coef: float, args: Args
 ) -> dict[str, float]:
-    """Learn from one batch. Returns the diagnostics, averaged over the minibatches."""
-    history = []
-    for minibatch in minibatches(batch, args, remake):
+    gradient = extras().compiled(compute_gradient, agent) if args.compile else compute_gradient
+    batch, history = make_batch(agent, buffer, args), []
+    for latest, rows in minibatches(agent, buffer, batch, args):
         optimizer.zero_grad()
-        diagnostics = compute_gradient(agent, minibatch, clip_coef, args)
-        history.append(torch.stack(list(diagnostics.values())))
-        if args.target_kl is not None and diagnostics["approx_kl"] > args.target_kl:
+        history.append(gradient(agent, latest, rows, clip_coef, args))
+        if args.target_kl is not None and history[-1]["approx_kl"] > args.target_kl:
             break
         optimizer.step()
 
-    means = dict(zip(diagnostics, torch.stack(history).mean(0).tolist(), strict=True))
-    return means | explained_variance(batch.old_values, batch.returns)
-
-
-def explained_variance(values: Tensor, returns: Tensor) -> dict[str, float]:
-    """1 for a perfect critic, 0 for one no better than a constant. Left out if all returns are equal."""
-    total, unexplained = returns.var(correction=0).item(), (returns - values).var(correction=0).item()
-    return {"explained_variance": 1 - unexplained / total} if total > 0 else {}
+    means = {name: torch.stack([entry[name] for entry in history]).mean().item() for name in history[0]}
+    if batch.returns.var() > 0:  # 1 for a perfect critic, 0 for one no better than a constant
+        means["explained_variance"] = 1 - (batch.advantages.var() / batch.returns.var()).item()
+    return means
 
 
 # ---- Training ------------------------------------------------------------------------------------
-
-
-def train(args: Args, callback: "_Callback | None" = None) -> "Policy":
+def train(args: Args, callback: Callable | None = None) -> "Policy":
     """`callback(step, metrics, policy)` is called after each update, and may return True to stop."""
-    with _prepared(args) as args, closing(Envs(args)) as envs:
-        batch_size = args.num_envs * args.num_steps
-        budget = int(args.total_timesteps // batch_size) * batch_size
-        agent = make_agent(envs.translator, args)
+    with prepared(args) as args, closing(Envs(args)) as envs:
+        args = envs.args  # with all that was left to the env decided
+        budget = int(args.total_timesteps - args.total_timesteps % (args.num_envs * args.num_steps))
+        policy = Policy(envs.obs_space, envs.action_space, args)  # an Agent, fitted to these spaces
+        agent = policy.agent
         # Detail 3: baselines' epsilon, 1000 times torch's, damps steps where gradients are tiny.
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
-        buffer = RolloutBuffer(args.num_steps, args.num_envs, envs.blank, envs.action_size)
-        remake = partial(remake_batch, agent, buffer, args) if args.recompute_advantages else None
+        buffer = RolloutBuffer(args.num_steps, args.num_envs, policy.blank, envs.action_size)
         extra_state: dict[str, Any] = {}  # name any module or optimizer that you add, to have it saved
 
-        with Run(args, budget, agent, optimizer, envs, callback, extra_state) as run:
+        with Run(args, budget, policy, optimizer, envs, extra_state, callback) as run:
             while envs.steps < budget and not run.stopped:
                 remaining = 1 - envs.steps / budget
                 if args.anneal_lr:  # Detail 4: ever smaller steps let the policy settle
@@ -507,250 +466,284 @@ def train(args: Args, callback: "_Callback | None" = None) -> "Policy":
                 clip_coef = args.clip_coef * remaining if args.anneal_clip else args.clip_coef
 
                 collect_rollout(agent, envs, buffer, args.device)
-                diagnostics = update(agent, optimizer, make_batch(buffer, args), clip_coef, args, remake)
+                diagnostics = update(agent, optimizer, buffer, clip_coef, args)
                 run.record(diagnostics)
-
-        return score_run(run.folder, args)
+        return run.finish()
 
 
 # ---- Environments --------------------------------------------------------------------------------
-
-EPISODE_CAP = 10_000  # where we stop waiting for an episode to end, in an env with no time limit
-CAP_NOTICE = f"episodes are cut at {EPISODE_CAP} steps; set a limit with --env-kwargs max_episode_steps N"
-_WORKER_PATIENCE = 300  # seconds that an --async-envs worker may take to answer
-
-
-def make_env(args: Args, **extra_kwargs: Any) -> gym.Env:
-    """One env, for training or evaluation."""
-    if not re.fullmatch(r"([^:.][^:]*:)?[^:]+", args.env_id):
-        raise RunError(f"--env-id {args.env_id!r} is neither Name-v0 nor module:Name-v0")
-    kwargs: dict[str, Any] = {"disable_env_checker": True} | args.env_kwargs | extra_kwargs
-    with _making(args.env_id):
-        factory = _find_factory(args.env_id)
-        env = gym.make(EnvSpec("Factory-v0", factory) if factory else args.env_id, **kwargs)
-    for text in args.wrappers:
-        with _making(text):
-            env = _wrap(env, text)
+def make_env(args: Args) -> Any:
+    """One env, or one batched env."""
+    module, _, name = args.env_id.rpartition(":")
+    if module and module not in sys.modules and not util.find_spec(module.split(".")[0]):
+        sys.path.append(os.getcwd())  # your own env may be there
+    factory = getattr(import_module(module), name, None) if module else None
+    if module and not (factory or name in gym.registry) and hasattr(sys.modules[module], "register_envs"):
+        sys.modules[module].register_envs()  # importing MinAtar is not enough
+    matches = [spec for known, spec in gym.registry.items() if name in (known, known.split("-v")[0])]
+    size = args.num_envs or (8 if args.lstm else 4)
+    if factory and not matches:
+        env = call_factory(factory, size, args)
+    elif matches and matches[-1].vector_entry_point and (args.batched or not matches[-1].entry_point):
+        env = gym.make_vec(args.env_id, size, "vector_entry_point", **args.env_kwargs)
+    else:
+        env = gym.make(args.env_id, **{"disable_env_checker": True, **args.env_kwargs})
+        if is_batched(env.unwrapped):  # as Isaac Lab registers its tasks
+            require(not time_limit(env, args), "a batched env must keep its own time limit")
+            env = env.unwrapped
+    env = extras().wrap(env, args.wrappers) if args.wrappers else env
     # Add your wrappers here: env = MyWrapper(env)
+    require(ask(env, "obs_rms") is None, "NormalizeObservation cannot be saved: use --norm-obs")
     return env
 
 
-@contextmanager
-def _making(name: str) -> Iterator[None]:
-    """A wrong name or argument gets one line. A bug in the user's own code keeps its traceback."""
-    if ":" in name and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        yield
-    except Exception as error:
-        cause = error.__cause__ or error
-        files = {Path(frame.filename) for frame in traceback.extract_tb(cause.__traceback__)[2:]}
-        libraries = (Path(gym.__file__).parents[1], Path(os.__file__).parent, globals().get("__file__", "?"))
-        own_code = [file for file in files if file.is_file() and not any(map(file.is_relative_to, libraries))]
-        if own_code and not isinstance(error, gym.error.Error | ModuleNotFoundError):
-            raise
-        if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
-            hint = "Name your own env as module:Name-v0 or module:callable. Atari games need ppo_atari.py."
-            hint = "Its module has no such id or callable." if ":" in name else hint
-            raise RunError(f"cannot make {name}: {error} ({hint})") from error
-        reason = error if isinstance(error, gym.error.Error) else f"{type(cause).__name__}: {cause}"
-        raise RunError(f"cannot make {name}: {reason}") from error
+def call_factory(factory: Callable, size: int, args: Args) -> Any:
+    takes, kwargs = inspect.signature(factory).parameters, dict(args.env_kwargs)
+    if "num_envs" in takes or is_envpool(factory):  # which can be seeded only as it is made
+        step = load_checkpoint(args.resume)["global_step"] if args.resume else 0
+        offers = {"num_envs": size, "seed": hash_seeds([args.seed, step], 1)[0] // 2}
+        kwargs = {key: offers[key] for key in offers if key in takes or is_envpool(factory)} | kwargs
+    elif "max_episode_steps" not in takes:
+        kwargs.pop("max_episode_steps", None)
+    env, limit = factory(**kwargs), args.env_kwargs.get("max_episode_steps")
+    if isinstance(env, gym.Env) and not is_batched(env):
+        spec = gym.envs.registration.EnvSpec("Factory-v0", lambda **_: env, disable_env_checker=True)
+        return gym.make(spec, limit)
+    if callable(getattr(env, "action_space", None)):  # a space for each agent
+        return extras(needed_for="a PettingZoo env").game(env, lambda: factory(**kwargs), size, limit)
+    needs = "num_envs, single_observation_space and single_action_space"
+    require(is_batched(env), f"{args.env_id} gave neither a gymnasium.Env nor a batched env, with {needs}")
+    require(not limit or "max_episode_steps" in kwargs, "a batched env must keep its own time limit")
+    return env
 
 
-def _find_factory(env_id: str) -> Callable[..., gym.Env] | None:
-    """What a module:callable id names. A registered id of the same name wins."""
-    module_name, _, name = env_id.rpartition(":")
-    if not module_name:
-        return None
-    module = import_module(module_name)
-    if name in gym.registry or any(known.startswith(f"{name}-v") for known in gym.registry):
-        return None
-    if not hasattr(module, name) and hasattr(module, "register_envs"):  # importing MinAtar is not enough
-        module.register_envs()
-    return getattr(module, name, None)
+def ask(env: Any, name: str) -> Any:
+    """An attribute of the env or of any env inside it, or else None."""
+    while env is not None and not hasattr(env, name):
+        env = vars(env).get("env")
+    return getattr(env, name, None)
 
 
-def _wrap(env: Any, text: str) -> Any:
-    """Apply module:callable or module:callable(arguments). The arguments are read, never run."""
-    name, _, arguments = text.partition("(")
-    try:
-        call: Any = ast.parse(f"wrap({arguments or ')'}", mode="eval").body
-        positional = [ast.literal_eval(node) for node in call.args]
-        named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-    except (SyntaxError, ValueError, AttributeError):
-        raise ValueError("write it as module:callable(4, mode='zero'), with Python literals") from None
-    if ":" not in name:
-        raise ValueError("name its module too, as in gymnasium.wrappers:FlattenObservation")
-    wrapped = resolve_name(name.strip())(env, *positional, **named)
-    if not isinstance(wrapped, gym.Env | gym.vector.VectorEnv):
-        raise TypeError(f"a wrapper must return an env, not {type(wrapped).__name__}")
-    return wrapped
+def is_batched(env: Any) -> bool:
+    names = ("single_action_space", "single_observation_space", "num_envs")
+    return all(hasattr(env, name) for name in names)
 
 
-def _check_saved_code(args: Args, saved_settings: set[str], folder: Path) -> None:
-    """A run's folder may be a stranger's, so it cannot have just any function called."""
-    for setting, texts in {"env_id": [args.env_id], "wrappers": args.wrappers}.items():
-        for name in (text.partition("(")[0].strip() for text in texts if setting in saved_settings):
-            with _making(name):
-                trusted = _is_trusted(name, _find_factory if setting == "env_id" else resolve_name, folder)
-            if not trusted:
-                kind = "neither a Gymnasium class nor your own, from the working directory"
-                advice = f"if you trust it, repeat the flag: {flag(setting)} {shlex.join(texts)}"
-                raise RunError(f"{folder} names {name}, which is {kind}; {advice}")
+def is_envpool(function: Callable) -> bool:
+    return str(getattr(function, "__module__", "")).partition(".")[0] == "envpool"
 
 
-def _is_trusted(name: str, find: Callable[[str], object], folder: Path) -> bool:
-    here, run = Path.cwd(), (folder.parent if folder.name == "best" else folder).resolve()
-    if here.joinpath(*name.split(":")[0].split(".")).is_relative_to(run) and not here.is_relative_to(run):
-        return ":" not in name  # even importing a file that came with the run would run it
-    found = find(name)
-    if found is None or (isinstance(found, type) and issubclass(found, gym.Env | gym.vector.VectorEnv)):
-        return True
-    module = inspect.getmodule(found)
-    if module is None or hasattr(module, "FORMAT_VERSION"):  # our own functions can be asked to call others
-        return False
-    file = Path(getattr(module, "__file__", "/"))
-    return file.parent == here or file.is_relative_to(here / module.__name__.split(".")[0])
+def spaces_of(env: Any) -> tuple[Any, Any]:
+    prefix = "single_" if is_batched(env) else ""
+    return getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
+
+
+def time_limit(env: Any, args: Args) -> int:
+    return getattr(ask(env, "spec"), "max_episode_steps", 0) or args.env_kwargs.get("max_episode_steps") or 0
+
+
+def close_env(env: Any) -> None:
+    if hasattr(env, "close"):
+        env.close()
+
+
+def decide(args: Args, env: Any) -> Args:
+    """Settle what was left to the env: as ppo.py would, or ppo_continuous.py if an action has a Box part."""
+    obs_space, action_space = spaces_of(env)
+    describe(obs_space)  # which refuses what has no fixed size
+    if args.depth_maps is None:  # a saved run that does not say has had none
+        args = replace(args, depth_maps=not (args.resume or args.init_from or args.eval))
+    has_box = any(isinstance(part, spaces.Box) for part in leaves(action_space))
+    defaults: dict[str, Any] = {
+        "total_timesteps": 1_000_000 if has_box else 500_000,
+        "num_envs": int(env.num_envs) if is_batched(env) else 8 if args.lstm else 1 if has_box else 4,
+        "num_steps": (256 if args.lstm else 2048) if has_box else 128,
+        "batched": is_batched(env),
+        "norm_obs": has_box or has_unlike_scales(obs_space, args),
+        "norm_reward": has_box,
+        "learning_rate": 3e-4 if has_box else 2.5e-4,
+        "update_epochs": 10 if has_box else 4,
+        "num_minibatches": 32 if has_box and not args.lstm else 4,
+        "ent_coef": 0.0 if has_box else 0.01,
+    }
+    return replace(args, **{name: value for name, value in defaults.items() if getattr(args, name) is None})
+
+
+def has_unlike_scales(space: Any, args: Args) -> bool:
+    """Whether some inputs would drown others, going by their bounds. An image, or no bound, counts as 1."""
+    scales = []
+    for part in leaves(space):
+        is_raw = isinstance(part, spaces.Box) and not as_image(part, slice(0), args)
+        bounds = np.abs(np.array([part.low, part.high], float)).max(0) if is_raw else np.ones(1)
+        scales += np.where(bounds < 1e30, bounds, 1)[bounds > 0].tolist()
+    return max(scales, default=1) >= 100 * min(scales, default=1)
+
+
+def open_env(args: Args) -> tuple[Any, Args]:
+    """The first env and the settings that it decides. It is no trial: some simulators start only once."""
+    env = package.first_env(args) if (package := extras()) else make_env(args)
+    with ExitStack() as on_failure:
+        on_failure.callback(close_env, env)
+        args, has_mask = decide(args, env), False
+        if choices_in(spaces_of(env)[1]):
+            has_mask = find_mask(env, *reset_env(env, hash_seeds([args.seed], 1, 5)[0])) is not None
+        kind = "batched" if is_batched(env) else "single, with no vector entry point or single_action_space"
+        require(args.batched == is_batched(env), f"--batched is {args.batched}, but {args.env_id} is {kind}")
+        if args.batched and not args.eval:
+            sizes = f"{env.num_envs} envs, and --num-envs is {args.num_envs}"
+            require(env.num_envs == args.num_envs, f"{args.env_id} makes {sizes}")
+        check_settings(args)
+        on_failure.pop_all()
+    return env, replace(args, action_masks=has_mask) if args.action_masks is None else args
+
+
+def reset_env(env: Any, seed: int | None = None, **options: Any) -> tuple[Any, dict]:
+    rule = "the env's reset(seed=None, options=None) must return (obs, info)"
+    named: dict[str, Any] = {"options": options} if options else {}
+    if seed is not None and not is_envpool(getattr(env, "unwrapped", env).reset):
+        named["seed"] = seed
+        try:
+            inspect.signature(env.reset).bind(**named)
+        except TypeError as error:
+            raise RunError(rule) from error
+    return unpack(env.reset(**named), 2, rule)
+
+
+def step_env(env: Any, action: Any) -> tuple:
+    return unpack(
+        env.step(action), 5, "the env's step must return (obs, reward, terminated, truncated, info)"
+    )
+
+
+def unpack(outcome: Any, length: int, rule: str) -> tuple:
+    if not (isinstance(outcome, tuple | list) and len(outcome) == length):
+        raise RunError(f"old Gym API: {rule}")
+    if not isinstance(outcome[-1], dict | None):
+        raise RunError(f"{rule}, where info is one dict, not a {type(outcome[-1]).__name__}")
+    return *outcome[:-1], outcome[-1] or {}
+
+
+class RunningMoments:
+    """The mean and variance of every row seen so far."""
+
+    def __init__(self, *shape: int) -> None:
+        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
+
+    def update(self, rows: np.ndarray) -> None:
+        self.count += len(rows)
+        mean = rows.sum(0) / len(rows) if len(rows) > 1 else rows[0]
+        var = np.square(rows - mean).sum(0) / len(rows) if len(rows) > 1 else 0.0
+        share, shift = len(rows) / self.count, mean - self.mean
+        self.mean = self.mean + share * shift
+        self.var = (1 - share) * (self.var + share * shift * shift) + share * var
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: torch.tensor(value, dtype=torch.float64) for name, value in vars(self).items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.mean, self.var = state["mean"].cpu().numpy(), state["var"].cpu().numpy()
+        self.count = state["count"].item()
 
 
 class ActionMap:
-    """Turns the agent's choices, which count from 0, or its unbounded samples into the env's actions."""
+    """Turns the agent's choices, which count from 0, or its unbounded samples into one part of an action."""
 
-    def __init__(self, space: gym.Space, args: Args) -> None:
-        self.space: Any = space
-        self.choices: list[int] = []  # stays empty for continuous actions
+    def __init__(self, space: Any, args: Args) -> None:
+        self.space, self.choices, self.size = space, choices_in(space), math.prod(space.shape)
         self.offset, self.scale = getattr(space, "start", 0), np.array(1)
-        if isinstance(space, gym.spaces.Discrete):
-            self.choices = [int(space.n)]
-        elif isinstance(space, gym.spaces.MultiDiscrete):
-            self.choices = space.nvec.flatten().tolist()
-        elif isinstance(space, gym.spaces.MultiBinary):
-            self.choices = [2] * math.prod(space.shape)
-        elif isinstance(space, gym.spaces.Box):
-            # [-1, 1] maps onto finite bounds, or samples near 0 would never find [100, 200].
-            # Some envs write the largest float for "no bound".
-            mapped = (space.low > -1e30) & (space.high < 1e30) & args.rescale_actions
+        if isinstance(space, spaces.Box):
+            # Unlike baselines: [-1, 1] maps onto finite bounds, or samples would never find [100, 200].
+            mapped = (space.low > -1e30) & (space.high < 1e30) & args.rescale_actions  # 1e38 means "no bound"
             low, high = np.where(mapped, space.low, -1.0), np.where(mapped, space.high, 1.0)
             self.offset, self.scale = (high + low) / 2, (high - low) / 2
-        else:
-            raise RunError(f"{args.env_id} has {type(space).__name__} actions: recode them with --wrappers")
-        self.size = math.prod(space.shape or ())
-        self.notices = []
-        if self.scale.max() >= 1e6:
-            advice = 'if its bounds mean "unbounded", add --no-rescale-actions'
-            self.notices.append(f"actions are scaled by {self.scale.max():g} to fill their space; {advice}")
 
     def __call__(self, actions: np.ndarray) -> np.ndarray:
         actions = self.offset + self.scale * actions.reshape(-1, *self.space.shape)
-        if not self.choices:  # only the env's copy is clipped: the stored log-prob is the unclipped sample's
+        if not self.choices:  # Detail 27: only the env's copy is clipped, since the log-prob is the sample's
             actions = actions if self.space.dtype.kind == "f" else actions.round()
             actions = actions.clip(self.space.low, self.space.high)
         return actions.astype(self.space.dtype)
 
 
-def _parts_of(space: Any) -> list[Any]:
-    """The spaces that are nested in this one, in the order that Gymnasium flattens them."""
-    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        return [space]
-    inner = space.values() if isinstance(space, gym.spaces.Dict) else space
-    return [leaf for part in inner for leaf in _parts_of(part)]
+def choices_in(space: Any) -> list[int]:
+    """The number of options in each discrete part of an action."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return [options for part in leaves(space) for options in choices_in(part)]
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        options = 2 if isinstance(space, spaces.MultiBinary) else ask(space, "nvec" if space.shape else "n")
+        return np.full(space.shape, options).flatten().tolist()
+    require(isinstance(space, spaces.Box), f"{type(space).__name__} actions are not supported: recode them")
+    return []
 
 
-def _nest(space: gym.Space, parts: Iterator[Any]) -> Any:
-    if isinstance(space, gym.spaces.Dict):
-        return {key: _nest(part, parts) for key, part in space.items()}
-    return tuple(_nest(part, parts) for part in space) if isinstance(space, gym.spaces.Tuple) else next(parts)
-
-
-class _ActionTree:
-    """An ActionMap for each part of a Dict or a Tuple of actions."""
-
-    def __init__(self, space: gym.Space, args: Args) -> None:
-        self.space, self.maps = space, [ActionMap(part, args) for part in _parts_of(space)]
-        self.choices = [options for part in self.maps for options in part.choices]
-        self.size = sum(part.size for part in self.maps)
-        self.columns, next_column = [], {True: 0, False: len(self.choices)}  # the choices come first
-        for part in self.maps:
-            start = next_column[bool(part.choices)]
-            self.columns.append(slice(start, start + part.size))
-            next_column[bool(part.choices)] += part.size
-
-    def __call__(self, actions: np.ndarray) -> Any:
-        """One batch, as a batched env takes it: for a Dict, a dict of batches."""
-        parts = (part(actions[:, columns]) for part, columns in zip(self.maps, self.columns, strict=True))
-        return _nest(self.space, parts)
-
-    def one_by_one(self, actions: np.ndarray) -> Any:
-        batch = self(actions)
-        return batch if isinstance(batch, np.ndarray) else [_row(batch, i) for i in range(len(actions))]
-
-
-def _row(batch: Any, i: int) -> Any:
-    return pytree.tree_map(itemgetter(i), batch, is_leaf=lambda part: isinstance(part, list))
-
-
-def _find_mask(env: Any, obs: Any, info: dict[str, Any]) -> Any:
+def find_mask(env: Any, obs: Any, info: dict[str, Any]) -> Any:
     for source in (info, obs):
         if isinstance(source, dict) and "action_mask" in source:
             return source["action_mask"]
-    if isinstance(env, gym.Env) and env.has_wrapper_attr("action_masks"):
-        return env.get_wrapper_attr("action_masks")()
-    batched = getattr(env, "unwrapped", env)
-    if hasattr(batched, "action_masks"):
-        return batched.action_masks()
-    if hasattr(batched, "call") and all(batched.call("has_wrapper_attr", "action_masks")):
-        return batched.call("action_masks")
-    return None
+    if method := ask(env, "action_masks"):
+        return method()
+    call = ask(env, "call") if is_batched(env) else None  # Gymnasium's way into the envs of a batch
+    return list(call("action_masks")) if call and all(call("has_wrapper_attr", "action_masks")) else None
 
 
-def _check_masks(masks: Any, choices: list[int], acting: Any = True) -> np.ndarray:
-    """A mask for each env, as booleans, [N, options]. An env that is not `acting` may allow nothing."""
-    if masks is None or masks[0] is None:
-        raise RunError("the env gave no action mask (--no-action-masks does without)")
-    rows = np.array([np.hstack(mask) if isinstance(mask, tuple) else mask for mask in masks], bool)
-    is_stacked = rows.ndim == 3 and rows.shape[2] == sum(choices)  # by a frame stack, with the latest last
-    rows = rows[:, -1] if is_stacked else rows.reshape(len(rows), -1)
-    if rows.shape[1] != sum(choices):
-        raise RunError(f"an action mask has {rows.shape[1]} entries, for {sum(choices)} options")
-    rows[~np.broadcast_to(acting, len(rows))] = True
-    if not np.logical_or.reduceat(rows, np.cumsum([0, *choices[:-1]]), axis=1).all():
-        raise RunError("an action mask allows no action")
-    return rows
+def flatten_mask(space: Any, mask: Any) -> np.ndarray:
+    """A flag for each option. It may come like that, or in the form that `space.sample(mask=)` takes."""
+    size, parts = sum(choices_in(space)), parts_of(space)
+    if mask is None or not size:
+        return np.ones(size, bool)
+    if parts and isinstance(mask, dict):
+        require(mask.keys() & dict(parts).keys(), f"an action mask has none of the keys of {space}")
+        return np.concatenate([flatten_mask(part, mask.get(key)) for key, part in parts])
+    if parts and isinstance(mask, tuple) and len(mask) == len(parts):
+        return np.concatenate([flatten_mask(part, own) for (_, part), own in zip(parts, mask, strict=True)])
+    flags = join(mask)
+    require(flags.dtype.kind in "biuf" and (flags >= 0).all(), f"an action mask is not flags: {mask!r:.200}")
+    is_per_bit = flags.shape[-len(space.shape or ()) :] == space.shape and flags.dtype != bool
+    if isinstance(space, spaces.MultiBinary) and is_per_bit and flags.shape != (*space.shape, 2):
+        bits = flags.reshape(-1, size // 2)[-1]  # 0 or 1 fixes a bit, and 2 leaves it free
+        return np.stack([bits != 1, bits != 0], 1).flatten()
+    flags = flags[-1] if flags.shape[1:] == (size,) else flags  # the latest of a stack of frames
+    require(flags.size == size, f"an action mask has {flags.size} entries, for {size} options")
+    return flags.astype(bool).flatten()
 
 
-class _MaskedEnv(gym.Wrapper):
-    """Shows (observation, mask), wherever the env keeps its mask."""
-
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        super().__init__(env)
-        self.choices = _ActionTree(env.action_space, args).choices
-        flags: Any = np.bool_  # which Box takes, though its annotation does not say so
-        self.no_mask = gym.spaces.Box(0, 1, (sum(self.choices),), flags)
-        self.observation_space = gym.spaces.Tuple([env.observation_space, self.no_mask])
-
-    def show(self, obs: Any, info: dict[str, Any]) -> tuple[Any, np.ndarray]:
-        return obs, _check_masks([_find_mask(self.env, obs, info)], self.choices)[0]
-
-    def reset(self, **options: Any) -> tuple[Any, dict]:
-        obs, info = self.env.reset(**options)
-        return self.show(obs, info), info
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        shown = (obs, self.no_mask.high) if terminated or truncated else self.show(obs, info)
-        return shown, reward, terminated, truncated, info
+def join(mask: Any) -> np.ndarray:
+    is_nested = isinstance(mask, tuple | list) and any(hasattr(part, "__len__") for part in mask)
+    return np.hstack([join(part) for part in mask]) if is_nested else np.asarray(mask)
 
 
-def _as_image(space: Any, columns: slice, args: Args) -> Image | None:
+def add_masks(rows: np.ndarray, masks: Any, space: Any, acting: Any = True) -> np.ndarray:
+    """Append its mask to each flat observation. An env that is not `acting` need not have one."""
+    choices, acting = choices_in(space), np.broadcast_to(acting, len(rows))
+    flags = np.ones((len(rows), sum(choices)), bool)
+    if isinstance(masks, np.ndarray) and masks.shape == flags.shape and masks.dtype.kind in "biu":
+        flags[acting] = masks[acting]  # the usual batch, sooner
+    else:
+        is_by_env = isinstance(masks, tuple) and isinstance(space, spaces.Discrete | spaces.MultiBinary)
+        for i in np.flatnonzero(acting):
+            mask = None
+            with suppress(LookupError, TypeError):
+                mask = masks[i] if is_by_env else row_of(masks, i)
+            require(mask is not None, "the env gave no action mask (--no-action-masks does without)")
+            flags[i] = flatten_mask(space, mask)
+    allows_some = np.logical_or.reduceat(flags, np.cumsum([0, *choices[:-1]]), axis=1)
+    require(allows_some.all(), "an action mask allows no action")
+    return np.hstack([rows, flags])
+
+
+def as_image(space: Any, columns: slice, args: Args) -> Image | None:
     """None unless it is one: [H, W] with the range of pixels, or any stack of [H, W, C] or [C, H, W]."""
-    if not isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary) or len(space.shape) < 2:
+    if not isinstance(space, spaces.Box | spaces.MultiBinary) or len(space.shape) < 2:
         return None
-    low, high = (float(np.min(getattr(space, "low", 0))), float(np.max(getattr(space, "high", 1))))
-    if len(space.shape) == 2 and not (space.dtype.itemsize == 1 or (low, high) in [(0, 1), (0, 255)]):
+    lows, highs = getattr(space, "low", 0), getattr(space, "high", 1)
+    low, high = float(np.min(lows)), float(np.max(highs))
+    is_depth = args.depth_maps and np.all(lows == 0) and np.all(highs == high) and high < 1e6
+    if len(space.shape) == 2 and not (
+        space.dtype.itemsize == 1 or (low, high) in [(0, 1), (0, 255)] or is_depth
+    ):
         return None
     layouts = {False: space.shape[-2:]} | ({True: space.shape[-3:-1]} if len(space.shape) > 2 else {})
-    possible = [last for last, sides in layouts.items() if min(sides) >= 5]
-    if not possible:
+    if not (possible := [last for last, sides in layouts.items() if min(sides) >= 5]):
         return None
     # Where both could be, the picture is the square one, or else the larger.
     last = max(possible, key=lambda last: (len(set(layouts[last])) == 1, math.prod(layouts[last]), last))
@@ -759,73 +752,38 @@ def _as_image(space: Any, columns: slice, args: Args) -> Image | None:
     return Image(columns, space, last, (math.prod(space.shape) // (height * width), height, width), scale)
 
 
-def make_agent(translator: "Translator", args: Args) -> Agent:
-    choices, size = translator.to_env_actions.choices, translator.to_env_actions.size
-    agent = Agent(len(translator.vector), translator.images, choices, size - len(choices), args)
-    return agent.to(args.device).eval()
+class Policy(nn.Module):
+    """The agent, in an env's own terms: `action = policy(raw_observation)`. `reset` it for each episode."""
 
-
-class RunningMoments:
-    """The mean and variance of every row seen so far, in float64."""
-
-    def __init__(self, *shape: int) -> None:
-        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
-
-    def update(self, rows: np.ndarray) -> None:
-        if len(rows) == 1:  # the same numbers, sooner
-            return self.merge(rows[0], 0.0, 1)
-        mean = rows.sum(0) / len(rows)
-        self.merge(mean, np.square(rows - mean).sum(0) / len(rows), len(rows))
-
-    def merge(self, mean: np.ndarray, var: np.ndarray | float, weight: float) -> None:
-        self.count += weight
-        share, shift = weight / self.count, mean - self.mean
-        self.mean = self.mean + share * shift
-        self.var = (1 - share) * (self.var + share * shift * shift) + share * var
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {
-            name: torch.tensor(vars(self)[name], dtype=torch.float64) for name in ("mean", "var", "count")
-        }
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.mean, self.var, self.count = state["mean"].numpy(), state["var"].numpy(), state["count"].item()
-
-
-class Translator:
-    """Stands between an env's spaces and the agent's arrays, in training and afterwards."""
-
-    def __init__(self, args: Args, saved_spaces: dict[str, Any] | None = None) -> None:
-        self.notices: list[str] = []
-        if saved_spaces:
-            self.space, action_space = map(_build_space, saved_spaces.values())
-        else:
-            with _trial_env(args) as (env, self.space, action_space):
-                if isinstance(env, gym.Env) and env.has_wrapper_attr("obs_rms"):
-                    self.notices += [
-                        "NormalizeObservation starts afresh in each evaluation; --norm-obs is saved"
-                    ]
-        self.to_env_actions = _ActionTree(action_space, args)
-        self.notices += [notice for part in self.to_env_actions.maps for notice in part.notices]
-        self.spaces = {}
-        with suppress(ValueError):  # a kind of space that its user invented is not saved
-            self.spaces = {
-                "observation": _describe_space(self.space),
-                "action": _describe_space(action_space),
-            }
-
-        self.obs_size, self.images = 0, dict[str, Image]()
-        in_vector = np.ones(gym.spaces.flatdim(self.space), bool)
-        for part in _parts_of(self.space):
-            columns = slice(self.obs_size, self.obs_size + gym.spaces.flatdim(part))
-            if image := _as_image(part, columns, args):
+    def __init__(self, obs_space: Any, space: Any, args: Args) -> None:
+        super().__init__()
+        self.obs_space, self.action_space, self.norm_obs = obs_space, space, args.norm_obs
+        self.needs_mask, self.obs_size, self.images = args.action_masks, 0, dict[str, Image]()
+        in_vector = np.ones(spaces.flatdim(obs_space), bool)
+        for part in leaves(obs_space):
+            columns = slice(self.obs_size, self.obs_size + spaces.flatdim(part))
+            if image := as_image(part, columns, args):
                 self.images[f"image{len(self.images)}"], in_vector[columns] = image, False
             self.obs_size = columns.stop
         self.vector = np.flatnonzero(in_vector)  # the columns of all that is no image
-        self.norm_obs, self.moments = args.norm_obs, RunningMoments(len(self.vector))
-        mask_size = sum(self.to_env_actions.choices) if args.action_masks else 0
-        self.blank = self.to_inputs(np.zeros((1, self.obs_size + mask_size)))  # one row of each input
-        self.blank["state"] = np.zeros((1, 2 * args.lstm_size if args.lstm else 0), np.float32)
+        self.moments = RunningMoments(len(self.vector))
+
+        choices, self.maps = choices_in(space), [ActionMap(part, args) for part in leaves(space)]
+        owners = [part for part in self.maps if part.choices] + [
+            part for part in self.maps if not part.choices
+        ]
+        edges = np.cumsum([0, *(part.size for part in owners)]).tolist()
+        self.columns = [
+            slice(*edges[owners.index(part) :][:2]) for part in self.maps
+        ]  # in the agent's action
+        self.agent = Agent(len(self.vector), self.images, choices, edges[-1] - len(choices), args)
+        self.agent.to(args.device).eval()
+        if self.agent.lstm:
+            self.agent.lstm.train()  # cuDNN has no backward pass in eval mode
+
+        self.blank = self.to_inputs(np.zeros((1, self.obs_size + sum(choices) * self.needs_mask)))
+        self.blank["state"] = np.zeros((1, 2 * args.lstm_size * args.lstm), np.float32)
+        self.state: np.ndarray | None = None  # the LSTM's, with a row for each observation of a batch
 
     def to_inputs(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Each row is a flat observation, followed by its mask if it has one."""
@@ -837,510 +795,45 @@ class Translator:
         for name, image in self.images.items():
             pixels = rows[:, image.columns].reshape(-1, *image.space.shape)
             pixels = np.moveaxis(pixels, -1, -3) if image.channels_last else pixels
-            dtype: Any = image.space.dtype if image.space.dtype.itemsize == 1 else np.float32
+            dtype = image.space.dtype if image.space.dtype.itemsize == 1 else np.float32
             inputs[name] = pixels.astype(dtype, order="C").reshape(-1, *image.shape)
         if rows.shape[1] > self.obs_size:
             inputs["mask"] = rows[:, self.obs_size :].astype(bool)
         return inputs
 
-
-# What each kind of space is built from.
-_SPACE_FIELDS = {
-    "Box": ("shape", "low", "high", "dtype"),
-    "Discrete": ("n", "start", "dtype"),
-    "MultiDiscrete": ("nvec", "start", "dtype"),
-    "MultiBinary": ("n",),
-    **dict.fromkeys(("Dict", "Tuple", "OneOf"), ()),
-}
-
-
-def _describe_space(space: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:
-    """A space as plain data, for a checkpoint."""
-    (kind,) = (name for name in _SPACE_FIELDS if isinstance(space, getattr(gym.spaces, name)))
-    described: dict[str, Any] = {"kind": kind}
-    if kind == "Dict":
-        described["spaces"] = [(cloned(key), _describe_space(part, without)) for key, part in space.items()]
-    elif kind in ("Tuple", "OneOf"):
-        described["spaces"] = [_describe_space(part, without) for part in space.spaces]
-    for name in (name for name in _SPACE_FIELDS[kind] if name not in without):
-        value = np.asarray(str(space.dtype) if name == "dtype" else getattr(space, name))
-        is_one_bound = name in ("low", "high") and len(np.unique(value)) == 1  # an image has thousands
-        described[name] = value.flat[0].item() if is_one_bound else value.tolist()
-    return described
-
-
-def _build_space(described: dict[str, Any]) -> gym.Space:
-    kind, parts = described["kind"], described.get("spaces", [])
-    settings = {name: described[name] for name in _SPACE_FIELDS[kind]}
-    if kind == "Dict":
-        return gym.spaces.Dict([(key, _build_space(part)) for key, part in parts])
-    if kind == "Box":
-        settings |= {
-            end: np.full(settings["shape"], settings[end], settings["dtype"]) for end in ("low", "high")
-        }
-    return getattr(gym.spaces, kind)(*([map(_build_space, parts)] if parts else []), **settings)
-
-
-def _check_spaces(checkpoint: dict[str, Any], spaces: dict[str, Any], args: Args) -> None:
-    """Weights of the right shape are not enough: each input and output must still mean the same."""
-    for side, saved in checkpoint.get("spaces", {}).items():  # format 1 has none
-        if saved != spaces.get(side, saved):
-            old, new = _build_space(saved), _build_space(spaces[side])
-            change = f"the run's {side} space was {old}, and this env's is {new}"
-            layouts = [_describe_space(space, without=("low", "high", "dtype")) for space in (old, new)]
-            chosen = args.init_from or not _is_own_env(checkpoint, args)
-            if layouts[0] != layouts[1] or (side == "action" and not chosen):
-                raise RunError(change)
-            notify(change)
-
-
-def check_observation_space(space: gym.Space) -> bool:
-    """Refuse what has no fixed size. Returns whether the space holds an image."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple | gym.spaces.OneOf):
-        parts = space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
-        return sum(check_observation_space(part) for part in parts) > 0
-    if space.shape is None:
-        raise RunError(f"{type(space).__name__} observations are not supported: encode them with --wrappers")
-    return len(space.shape) >= 2 and space.dtype == np.uint8 and math.prod(space.shape) >= 1024
-
-
-def check_step_api(env: gym.Env, wrapped: gym.Env) -> None:
-    """Try one step, since an env written for the old Gym fails obscurely inside wrappers."""
-    reset_rule = "old Gym API: the env's reset(seed=None, options=None) must return (obs, info)"
-    try:
-        inspect.signature(env.reset).bind(seed=0, options=None)
-    except TypeError as error:
-        raise RunError(reset_rule) from error
-    first = env.reset(seed=0, options=None)
-    if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
-        raise RunError(reset_rule)
-    if _find_mask(wrapped, *wrapped.reset(seed=0)) is not None:
-        return  # a random action might be illegal
-    env.action_space.seed(0)
-    outcome = env.step(env.action_space.sample())
-    if len(outcome) != 5:
-        raise RunError("old Gym API: the env's step must return (obs, reward, terminated, truncated, info)")
-    if np.asarray(outcome[1]).size != 1 or outcome[1] is None:
-        raise RunError(f"the env's reward must be one number, not {outcome[1]!r}")
-
-
-def _conform(space: Any, obs: Any) -> Any:
-    """The observation in its space's own types. Flattening would silently mangle one that does not fit."""
-    if type(obs) is np.ndarray and type(space) is gym.spaces.Box:
-        if obs.dtype == space.dtype and obs.shape == space.shape:
-            return obs
-    elif type(space) is gym.spaces.Discrete and space.contains(obs):
-        return obs
-    with suppress(TypeError, ValueError, LookupError, OverflowError), np.errstate(all="ignore"):
-        if isinstance(space, gym.spaces.Dict):
-            return {key: _conform(space[key], obs[key]) for key in {*space, *obs}}
-        if isinstance(space, gym.spaces.Tuple):
-            return tuple(_conform(*pair) for pair in zip(space, obs, strict=True))
-        if isinstance(space, gym.spaces.OneOf):
-            return obs[0], _conform(dict(enumerate(space.spaces))[obs[0]], obs[1])
-        values, size = np.asarray(obs), math.prod(space.shape)
-        if values.size != size:
-            raise RunError(
-                f"an observation has {values.size} numbers, but its space declares {size}: {space}"
-            )
-        cast = values.astype(space.dtype).reshape(space.shape)
-        shapes = {values.squeeze().shape, cast.squeeze().shape} - {(size,)}  # flat is fine, transposed is not
-        is_exact = space.dtype.kind == "f" or (cast.ravel() == values.ravel()).all()
-        if len(shapes) < 2 and is_exact and (isinstance(space, gym.spaces.Box) or space.contains(cast)):
-            return cast
-    with np.printoptions(threshold=20):
-        raise RunError(f"an observation does not fit its space, {space}: {obs!r}")
-
-
-def _split_batch(space: Any, obs: Any) -> list[Any] | None:
-    """A batch's observations, or None if this is one. A batch of a Dict is a dict of batches."""
-    part: Any = space
-    values = obs
-    with suppress(TypeError, ValueError, LookupError):
-        while isinstance(part, gym.spaces.Dict | gym.spaces.Tuple):
-            key: Any = next(iter(part)) if isinstance(part, gym.spaces.Dict) else 0
-            part, values = part[key], values[key]
-        if np.ndim(values) == len(part.shape) + 1:
-            return list(gym.vector.utils.iterate(gym.vector.utils.batch_space(space), obs))
-    return None
-
-
-class FlatEnv(gym.Wrapper):
-    """Gives flat observations, plain rewards, and from `info` only the numbers that are to be logged."""
-
-    def __init__(self, env: gym.Env, log_info: tuple[str, ...] = ()) -> None:
-        super().__init__(env)
-        self.space, self.size = env.observation_space, gym.spaces.flatdim(env.observation_space)
-        self.observation_space, self.log_info = gym.spaces.flatten_space(self.space), log_info
-        self._flatten: Callable = gym.spaces.flatten.dispatch(type(self.space))
-        self._plain = (self.space.shape, self.space.dtype) if type(self.space) is gym.spaces.Box else None
-
-    def flatten(self, obs: Any) -> np.ndarray:
-        """A copy, since the env may reuse its array."""
-        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._plain:  # the usual case, sooner
-            return obs.flatten()
-        return self._flatten(self.space, _conform(self.space, obs))
-
-    def reset(self, **options: Any) -> tuple[np.ndarray, dict]:
-        return self.flatten(self.env.reset(**options)[0]), {}
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        numbers = _pick_numbers(info, self.log_info) if self.log_info else {}
-        reward = reward if isinstance(reward, float) else np.asarray(reward).item()
-        return self.flatten(obs), float(reward), bool(terminated), bool(truncated), numbers
-
-
-def _pick_numbers(info: dict[str, Any], keys: tuple[str, ...]) -> dict[str, float]:
-    """NaN stands for a value that is missing, or is no number."""
-    numbers = dict.fromkeys(keys, math.nan)
-    for key in keys:
-        with suppress(KeyError, TypeError, ValueError):
-            numbers[key] = float(np.asarray(info[key]).item())
-    return numbers
-
-
-def make_flat_env(args: Args, learner_pid: int) -> gym.Env:
-    if os.getpid() != learner_pid:  # an --async-envs worker leaves it to the learner to save and stop
-        _on_stop_signals(signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    env = make_env(args)
-    return FlatEnv(_MaskedEnv(env, args) if args.action_masks else env, args.log_info)
-
-
-class SerialEnvs:
-    """Steps envs in turn. Gymnasium's SyncVectorEnv would do, but takes longer than a small env itself."""
-
-    def __init__(self, envs: list[gym.Env]) -> None:
-        self.envs = envs
-
-    def reset(self, seed: list[int]) -> tuple[np.ndarray, dict]:
-        return np.array([env.reset(seed=own)[0] for env, own in zip(self.envs, seed, strict=True)]), {}
-
-    def step(self, actions: np.ndarray) -> tuple:
-        rows, final_obs, final_info = [], {}, {}
-        for i, env in enumerate(self.envs):
-            obs, reward, terminated, truncated, info = env.step(actions[i])
-            if terminated or truncated:  # reset within the same step, so that no filler step is learnt from
-                final_obs[i], final_info[i], obs = obs, info, env.reset()[0]
-            rows.append((obs, reward, terminated, truncated))
-        endings = {"final_obs": final_obs, "final_info": final_info} if final_obs else {}
-        return *map(np.array, zip(*rows, strict=True)), endings
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
-
-
-class _ProcessEnvs:
-    """SerialEnvs with a process for each env. Gymnasium's AsyncVectorEnv can hang when one fails."""
-
-    def __init__(self, args: Args) -> None:
-        self.pipes, self.processes = [], []
-        spec = gym.registry.get(args.env_id)  # a worker that starts afresh has not seen it registered
-        for seed in _hash_seeds([args.seed], args.num_envs, stream=3):
-            pipe, other_end = multiprocessing.Pipe()
-            # Pickled by value, since a worker that starts afresh cannot import a notebook's functions.
-            serve: Any = partial(_serve_env, args, spec, seed, os.getpid())
-            serve = gym.vector.utils.CloudpickleWrapper(serve)
-            process = multiprocessing.Process(target=methodcaller("fn", other_end), args=[serve], daemon=True)
-            with other_end:
-                process.start()
-            self.pipes.append(pipe)
-            self.processes.append(process)
-
-    def reset(self, seed: list[int]) -> tuple[np.ndarray, dict]:
-        return np.concatenate([obs for obs, _ in self._ask("reset", seed)]), {}
-
-    def step(self, actions: np.ndarray) -> tuple:
-        *columns, ends = zip(*self._ask("step", actions), strict=True)
-        endings = {key: {i: end[key][0] for i, end in enumerate(ends) if end} for key in max(ends, key=len)}
-        return *map(np.concatenate, columns), endings
-
-    def _ask(self, method: str, inputs: list[int] | np.ndarray) -> Iterator[tuple]:
-        for i, pipe in enumerate(self.pipes):
-            with suppress(OSError):  # its last words say more
-                pipe.send((method, inputs[i : i + 1]))
-        for i, (pipe, process) in enumerate(zip(self.pipes, self.processes, strict=True)):
-            try:
-                answer = pipe.recv() if pipe.poll(_WORKER_PATIENCE) else f"hung for {_WORKER_PATIENCE} s"
-            except (EOFError, OSError):
-                process.join(2)
-                answer = f"died with exit status {process.exitcode}"
-            if isinstance(answer, str):
-                raise _WorkerError(f"the --async-envs worker of env {i} {answer}")
-            yield answer
-
-    def close(self) -> None:
-        for pipe in self.pipes:
-            with suppress(OSError), pipe:
-                pipe.send(None)
-        deadline = time.monotonic() + 2
-        for process in self.processes:
-            process.join(max(deadline - time.monotonic(), 0))
-            process.kill()
-            process.join()
-
-
-def _serve_env(args: Args, spec: EnvSpec | None, seed: int, learner_pid: int, pipe: Connection) -> None:
-    def die_with_learner() -> None:
-        learner.join()
-        os._exit(1)
-
-    learner: Any = multiprocessing.parent_process()
-    threading.Thread(target=die_with_learner, daemon=True).start()
-    multiprocessing.current_process().daemon = False  # so that the env may start processes of its own
-    torch.set_num_threads(1)  # torch's thread pool does not survive a fork
-    seed_everything(seed)  # or every worker would draw the same numbers from the global generators
-    gym.registry.update({spec.id: spec} if spec else {})
-    try:
-        with closing(SerialEnvs([make_flat_env(args, learner_pid)])) as env:
-            for method, inputs in iter(pipe.recv, None):
-                if method == "reset":
-                    seed_everything(inputs[0])
-                pipe.send(getattr(env, method)(inputs))
-    except Exception as error:
-        with suppress(OSError):  # the learner has left, and needs no reason
-            pipe.send(f"failed: {error}" if isinstance(error, RunError) else f"raised {error!r}")
-            if not isinstance(error, RunError):
-                traceback.print_exc()
-
-
-def _is_batched(args: Args) -> bool:
-    with _making(args.env_id):
-        factory = _find_factory(args.env_id)
-        if not factory:
-            spec = gym.registry.get(args.env_id.rpartition(":")[2])
-            return bool(spec and not spec.entry_point)
-        if "num_envs" in inspect.signature(factory).parameters:
-            return True
-        own = {key: value for key, value in args.env_kwargs.items() if key != "max_episode_steps"}
-        with closing(factory(**own)) as env:
-            return hasattr(env, "single_action_space")
-
-
-def _is_envpool(thing: object) -> bool:
-    return getattr(thing, "__module__", "").partition(".")[0] == "envpool"
-
-
-def _make_batched(args: Args, size: int, seed: int) -> Any:
-    with _making(args.env_id):
-        if factory := _find_factory(args.env_id):
-            offers = {"num_envs": size, "seed": seed}  # EnvPool can be seeded only as it is made
-            taken = offers if _is_envpool(factory) else inspect.signature(factory).parameters
-            envs: Any = factory(**{key: offers[key] for key in offers if key in taken} | args.env_kwargs)
-        else:
-            envs = gym.make_vec(args.env_id, size, vectorization_mode="vector_entry_point", **args.env_kwargs)
-    if not hasattr(envs, "single_action_space"):
-        raise RunError(f"{args.env_id} is no batched env, having no single_action_space: add --no-batched")
-    for text in args.wrappers:
-        with _making(text):
-            envs = _wrap(envs, text)
-    return envs
-
-
-@contextmanager
-def _trial_env(args: Args) -> Iterator[tuple[Any, gym.Space, gym.Space]]:
-    """An env that has been checked, with the observation and action spaces of one."""
-    with closing(_make_batched(args, 1, 0) if args.batched else make_env(args)) as env:
-        prefix = "single_" if args.batched else ""
-        space, action_space = (getattr(env, f"{prefix}{side}_space") for side in ("observation", "action"))
-        check_observation_space(space)
-        if not args.batched:
-            check_step_api(env.unwrapped, env)
-        yield env, space, action_space
-
-
-def _flatten_batch(space: Any, obs: Any) -> np.ndarray:
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        keys: Any = space if isinstance(space, gym.spaces.Dict) else range(len(space))
-        return np.hstack([_flatten_batch(space[key], obs[key]) for key in keys])
-    obs = np.asarray(obs)
-    if isinstance(space, gym.spaces.Box) and (obs.dtype, obs.shape[1:]) == (space.dtype, space.shape):
-        return obs.reshape(len(obs), -1).copy()  # the env may reuse its array
-    return np.array([gym.spaces.flatten(space, _conform(space, one)) for one in obs])
-
-
-class _BatchedEnvs:
-    """A Gymnasium VectorEnv, or anything like one, in the form of SerialEnvs, but with filler steps."""
-
-    def __init__(self, args: Args, size: int) -> None:
-        self.args, self.size = args, size
-        self.envs: Any = None
-
-    def reset(self, seed: list[int]) -> tuple[np.ndarray, dict]:
-        if self.envs is None:
-            self.envs = _make_batched(self.args, self.size, seed[0] // 2)  # it adds each env's index
-            self.size, self.space = self.envs.num_envs, self.envs.single_observation_space
-            self.choices = _ActionTree(self.envs.single_action_space, self.args).choices
-            metadata, base = getattr(self.envs, "metadata", {}), getattr(self.envs, "unwrapped", self.envs)
-            mode = getattr(base, "autoreset_mode", metadata.get("autoreset_mode", "NextStep"))
-            self.mode, self.takes_seed = gym.vector.AutoresetMode(mode).name, not _is_envpool(base.reset)
-        outcome = self.envs.reset(**{"seed": seed[0] // 2} if self.takes_seed else {})
-        tensors = [leaf for leaf in pytree.tree_leaves(outcome[0]) if isinstance(leaf, Tensor)]
-        self.device = tensors[0].device if tensors else None
-        return self.rows(*self.to_arrays(outcome), acting=np.ones(self.size, bool)), {}
-
-    def to_arrays(self, tree: Any) -> Any:
-        return pytree.tree_map_only(Tensor, methodcaller("numpy", force=True), tree) if self.device else tree
-
-    def to_tensors(self, tree: Any) -> Any:
-        return pytree.tree_map(partial(torch.as_tensor, device=self.device), tree) if self.device else tree
-
-    def rows(self, obs: Any, info: dict[str, Any], *, acting: np.ndarray) -> np.ndarray:
-        rows = _flatten_batch(self.space, obs)
-        if not self.args.action_masks:
-            return rows
-        masks = self.to_arrays(_find_mask(self.envs, obs, info))
-        return np.hstack([rows, _check_masks(masks, self.choices, acting)])
-
-    def step(self, actions: Any) -> tuple:
-        obs, rewards, terminated, truncated, info = self.to_arrays(self.envs.step(self.to_tensors(actions)))
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
-        ended = terminated | truncated
-        final_obs = info.get("final_obs", info.get("final_observation"))
-        has_reset = final_obs is not None or self.mode == "SAME_STEP"
-        if has_reset and final_obs is None and truncated.any() and self.args.bootstrap_timeouts:
-            raise RunError('the env gave no info["final_obs"] (--no-bootstrap-timeouts does without)')
-        rows = self.rows(obs, info, acting=~ended | has_reset)
-
-        endings: dict[str, Any] = {"final_obs": {}, "final_info": {}}
-        last = info.get("final_info", info)
-        for i in np.flatnonzero(ended).tolist():
-            endings["final_obs"][i] = rows[i].copy()
-            if final_obs is not None:
-                flat = gym.spaces.flatten(self.space, _conform(self.space, _row(final_obs, i)))
-                endings["final_obs"][i][: len(flat)] = flat
-            has = [key for key in self.args.log_info if key in last and last.get(f"_{key}", ended)[i]]
-            endings["final_info"][i] = _pick_numbers({key: last[key][i] for key in has}, self.args.log_info)
-
-        if self.mode == "DISABLED" and not has_reset and ended.any():
-            fresh = self.to_arrays(self.envs.reset(options={"reset_mask": self.to_tensors(ended.copy())}))
-            rows[ended] = self.rows(*fresh, acting=ended)[ended]
-        elif not has_reset:
-            endings["filler"] = ended  # these will spend the next step on resetting
-        return rows, np.array(rewards, np.float64).reshape(self.size), terminated, truncated, endings
-
-    def close(self) -> None:
-        if self.envs is not None:
-            self.envs.close()
-
-
-@contextmanager
-def _naming(moment: str) -> Iterator[None]:
-    try:
-        yield
-    except RunError as error:
-        raise type(error)(f"at {moment}, {error}") from error
-
-
-class Envs:
-    """N envs that take and give clean arrays, and keep the score of their episodes."""
-
-    def __init__(self, args: Args) -> None:
-        self.args = args
-        self.translator = Translator(args)
-        self.blank, self.action_size = self.translator.blank, self.translator.to_env_actions.size
-        self.spaces = self.translator.spaces
-        sizes = [2 * row.nbytes + 4 * row.size for row in self.blank.values()]
-        check_memory(args, bytes_per_step=sum(sizes) + 8 * self.action_size + 18)
-        self.vector: SerialEnvs | _ProcessEnvs | _BatchedEnvs
-        if args.batched:
-            self.vector = _BatchedEnvs(args, args.num_envs)
-        elif args.async_envs:
-            self.vector = _ProcessEnvs(args)
-        else:
-            self.vector = SerialEnvs([make_flat_env(args, os.getpid()) for _ in range(args.num_envs)])
-        self.normalizers = {"obs": self.translator.moments, "return": RunningMoments()}
-        self.finished: list[tuple[int, float, int]] = []  # step, return and length, until they are logged
-        self.last_infos: dict[int, dict[str, float]] = {}  # of those episodes, by step
-
-    def start(self, steps: int) -> None:
-        """Begin new episodes, with `steps` already taken."""
-        self.steps, size = steps, self.args.num_envs
-        self.scores, self.lengths, self.discounted = np.zeros(size), np.zeros(size, int), np.zeros(size)
-        self.filler = np.zeros(size, bool)  # whose next step will only reset them. It counts for nothing
-        with _naming(f"step {steps}"):
-            rows, _ = self.vector.reset(seed=_hash_seeds([self.args.seed, steps], size))
-        if len(rows) != size:
-            raise RunError(f"{self.args.env_id} makes {len(rows)} envs, and --num-envs is {size}")
-        self.obs = self.observe(rows)
-        self._extremes = self.obs["vector"]
-
-    def step(self, actions: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, np.ndarray]:
-        """Returns next_obs, rewards, terminated and truncated. Act on `self.obs`, which follows resets."""
-        to_env, real = self.translator.to_env_actions, ~self.filler
-        own_steps = self.steps + real.cumsum()
-        self.steps = int(own_steps[-1])
-        actions = to_env(actions) if self.args.batched else to_env.one_by_one(actions)
-        with _naming(f"step {self.steps}"):
-            rows, rewards, terminated, truncated, info = self.vector.step(actions)
-        check_finite(rewards, "reward", self.steps)
-        rewards = rewards * real
-        self.scores += rewards
-        self.lengths += real
-        if self.args.norm_reward:
-            rewards = self.scale(rewards)
-        self.filler = info["filler"] if "filler" in info else np.zeros_like(real)
-        next_obs = self.obs = self.observe(rows)
-
-        if ended := list(info.get("final_obs", ())):
-            final_rows = np.array([info["final_obs"][i] for i in ended])
-            check_finite(final_rows, "observation", self.steps)
-            next_obs = {name: array.copy() for name, array in next_obs.items()}
-            for name, array in self.translator.to_inputs(final_rows).items():
-                next_obs[name][ended] = array
-            for i in ended:
-                self.finished.append((int(own_steps[i]), float(self.scores[i]), int(self.lengths[i])))
-                self.last_infos[int(own_steps[i])] = info["final_info"][i]
-                self.scores[i] = self.lengths[i] = self.discounted[i] = 0
-        return next_obs, rewards, terminated, truncated
-
-    def observe(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        check_finite(rows, "observation", self.steps)
-        if self.args.norm_obs and not self.filler.all():
-            vectors = rows[~self.filler].take(self.translator.vector, 1)
-            self.normalizers["obs"].update(vectors.astype(np.float64))
-        return self.translator.to_inputs(rows)
-
-    def scale(self, rewards: np.ndarray) -> np.ndarray:
-        # Detail 30: divide by the spread of the discounted return, so that values stay near 1. The
-        # mean stays in: shifting every reward would change whether a long episode is worth having.
-        self.discounted = self.args.gamma * self.discounted + rewards
-        if not self.filler.all():
-            self.normalizers["return"].update(self.discounted[~self.filler])
-        scaled = rewards / math.sqrt(self.normalizers["return"].var + 1e-8)
-        return scaled.clip(-10, 10)  # Detail 31: so that one freak reward cannot swamp a batch
-
-    def _advise(self, diagnostics: dict[str, float]) -> Iterator[str]:
-        """Whatever would otherwise keep a run from learning without a word."""
-        yield from self.translator.notices
-        seen = np.vstack([self._extremes, self.obs["vector"]])
-        self._extremes = np.array([seen.min(0), seen.max(0)])
-        if 0 < np.ptp(self._extremes, axis=0).max(initial=0) < 1e-4 and not self.args.norm_obs:
-            yield "the observations vary by less than 1e-4, too little to learn from; --norm-obs scales them"
-        if diagnostics.get("value_loss", 0) > 1e7 and not self.args.norm_reward:
-            yield "the returns are far too large for the critic to learn; --norm-reward scales them"
-        for name, image in self.translator.images.items():
-            if 0 < self.obs[name].max() < image.scale / 16:
-                yield f"an image's values are tiny beside its bound of {image.scale:g}; --pixel-max sets it"
-
-    def close(self) -> None:
-        self.vector.close()
-
-
-class Policy(nn.Module):
-    """A trained agent: `action = policy(raw_observation)`, or a batch. Call `reset` before each episode."""
-
-    def __init__(self, args: Args, checkpoint: dict[str, Any], with_env: bool = True) -> None:
-        """`with_env` makes the env, and checks it. Otherwise the saved spaces serve."""
-        super().__init__()
-        self.translator = Translator(args, None if with_env else checkpoint["spaces"])
-        self.agent, self.device = make_agent(self.translator, replace(args, ortho_init=False)), args.device
-        restore(checkpoint, self.agent, {"obs": self.translator.moments})
-        _check_spaces(checkpoint, self.translator.spaces, args)
-        self.needs_mask = args.action_masks
-        self.state: np.ndarray | None = None  # the LSTM's, with a row for each observation of a batch
+    def to_env_actions(self, actions: np.ndarray) -> Any:
+        """One batch, as a batched env takes it: for a Dict, a dict of batches."""
+        parts = (part(actions[:, columns]) for part, columns in zip(self.maps, self.columns, strict=True))
+        return assemble(self.action_space, parts)
+
+    @torch.no_grad()
+    def choose(self, rows: np.ndarray, state: np.ndarray, noise: Tensor) -> tuple[Inputs, Tensor, np.ndarray]:
+        device = next(self.parameters()).device
+        arrays = self.to_inputs(rows) | {"state": state}
+        inputs = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        actions, next_state = self.agent.act(inputs, noise.to(device))
+        return inputs, actions, next_state.cpu().numpy()
+
+    def pick(self, rows: np.ndarray, deterministic: bool) -> Any:
+        if self.state is None or not self.state.size:
+            self.state = self.blank["state"].repeat(len(rows), 0)
+        require(
+            len(self.state) == len(rows), f"the policy remembers {len(self.state)} episodes: call reset()"
+        )
+        noise = torch.zeros(1) if deterministic else self.agent.draw_noise(len(rows))
+        _, actions, self.state = self.choose(check_finite(rows, "observation"), self.state, noise)
+        return self.to_env_actions(actions.cpu().numpy())
+
+    def forward(self, obs: Any, deterministic: bool = False, action_mask: Any = None) -> Any:
+        batch = split_batch(self.obs_space, obs)
+        rows = np.array([flatten(self.obs_space, one) for one in batch or [obs]])
+        if action_mask is None and self.needs_mask:
+            action_mask = find_mask(None, obs, {})
+            require(action_mask is not None, "this policy was trained with masks: call it with action_mask=")
+        if action_mask is not None:
+            rows = add_masks(rows, action_mask if batch else [action_mask], self.action_space)
+        actions = self.pick(rows, deterministic)
+        return actions if batch else row_of(actions, 0)
 
     def reset(self, rows: Any = None) -> None:
         """Forget the episode so far: in every row of a batch, or in `rows`."""
@@ -1349,732 +842,404 @@ class Policy(nn.Module):
         else:
             self.state[rows] = 0
 
-    def forward(self, obs: Any, deterministic: bool = False, action_mask: Any = None) -> Any:
-        space, to_env = self.translator.space, self.translator.to_env_actions
-        batch = _split_batch(space, obs)
-        rows = np.array([gym.spaces.flatten(space, _conform(space, one)) for one in batch or [obs]])
-        check_finite(rows, "the policy's input")
-        if action_mask is None and self.needs_mask:
-            if not (isinstance(obs, dict) and "action_mask" in obs):
-                raise RunError("this policy was trained with masks: call it with action_mask=")
-            action_mask = obs["action_mask"]
-        if action_mask is not None and batch and np.ndim(action_mask[0]) == 0:
-            raise RunError("a batch of observations needs an action mask for each")
-        if action_mask is not None:
-            rows = np.hstack([rows, _check_masks(action_mask if batch else [action_mask], to_env.choices)])
-        actions = self._act(rows, deterministic)
-        return to_env(actions) if batch else to_env.one_by_one(actions)[0]
+    def answer(self, flat_obs: Tensor, noise: Tensor) -> Tensor:
+        """Actions and log-probs. A checkpoint keeps some, to tell whether other code is the same policy."""
+        state = self.blank["state"].repeat(len(flat_obs), 0)
+        for _ in range(2 if state.size else 1):  # the second step shows the memory
+            inputs, actions, state = self.choose(flat_obs.numpy(), state, noise)
+        own = torch.column_stack([actions, self.agent(inputs, actions, replay=False)[0]]).numpy(force=True)
+        env_actions = self.to_env_actions(actions.cpu().numpy())
+        return torch.tensor(np.hstack([flatten_batch(self.action_space, env_actions, len(own)), own]))
 
-    @torch.inference_mode()
-    def _act(self, rows: np.ndarray, deterministic: bool) -> np.ndarray:
-        if self.state is None or not self.state.size:
-            self.state = self.translator.blank["state"].repeat(len(rows), 0)
-        if len(self.state) != len(rows):
-            raise RunError(f"the policy remembers {len(self.state)} episodes, not {len(rows)}: call reset()")
-        inputs = self.translator.to_inputs(rows) | {"state": self.state}
-        noise = torch.zeros(1) if deterministic else self.agent.draw_noise(len(rows))
-        on_device = partial(torch.as_tensor, device=next(self.parameters()).device)
-        outputs = self.agent.act(*pytree.tree_map(on_device, (inputs, noise)))
-        actions, self.state = (output.cpu().numpy() for output in outputs)
-        return actions
+    def agrees_with(self, flat_obs: Tensor, noise: Tensor, answers: Tensor) -> bool:
+        rounding = 2e-5 * (1 + answers.abs().amax(0))
+        return bool(((self.answer(flat_obs, noise) - answers).abs() <= rounding).all())
 
-    def get_extra_state(self) -> Tensor:
-        """This puts the normalizer in `state_dict()`, beside the weights."""
-        return torch.tensor(np.array([self.translator.moments.mean, self.translator.moments.var]))
+    def get_extra_state(self) -> dict[str, Tensor]:  # puts the normalizer in `state_dict()`
+        return self.moments.state_dict()
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self.translator.moments.mean, self.translator.moments.var = state.cpu().numpy().copy()
+    def set_extra_state(self, state: dict[str, Tensor]) -> None:
+        self.moments.load_state_dict(state)
 
 
-def _play_batched(policy: Policy, seeds: list[int], args: Args) -> list[float]:
-    """In each round every env plays one episode. Taking the first to finish would favour short ones."""
-    scores: list[float] = []
-    with closing(_BatchedEnvs(args, min(len(seeds), args.num_envs))) as envs:
-        while len(scores) < len(seeds):
-            rows, _ = envs.reset([seeds[len(scores)]])
-            totals, playing = np.zeros(len(rows)), np.ones(len(rows), bool)
-            policy.reset()
-            for _ in range(max(EPISODE_CAP, args.env_kwargs.get("max_episode_steps") or 0)):
-                actions = policy.translator.to_env_actions(policy._act(rows, args.deterministic))
-                rows, rewards, terminated, truncated, _ = envs.step(actions)
-                totals += rewards * playing
-                playing &= ~(terminated | truncated)
-                if not playing.any():
-                    break
-            else:
-                notify(CAP_NOTICE)
-            scores += totals.tolist()
-    policy.reset()
-    return scores[: len(seeds)]
+class SeparateEnvs:
+    """Steps envs in turn, and resets each within its last step, so that there is no filler."""
+
+    def __init__(self, envs: list[Any], args: Args, each: Callable = map, resets: bool = True) -> None:
+        self.envs, self.args, self.map, self.resets = envs, args, each, resets
+        self.obs_space, self.action_space = spaces_of(envs[0])
+        self.filler = np.zeros(len(envs), bool)
+
+    def show(self, env: Any, obs: Any, info: dict[str, Any], acting: bool = True) -> np.ndarray:
+        row = flatten(self.obs_space, obs)
+        if not self.args.action_masks:
+            return row
+        return add_masks(row[None], [acting and find_mask(env, obs, info)], self.action_space, acting)[0]
+
+    def reset(self, seeds: list[int]) -> np.ndarray:
+        return np.array([self.show(env, *reset_env(env, s)) for env, s in zip(self.envs, seeds, strict=True)])
+
+    def step(self, actions: Any) -> tuple:
+        """Returns rows, rewards, terminated, truncated, and the last row and info of each env that ended."""
+        actions = (
+            actions
+            if isinstance(actions, np.ndarray)
+            else [row_of(actions, i) for i in range(len(self.envs))]
+        )
+        steps, endings = [], {}
+        for i, (obs, reward, terminated, truncated, info) in enumerate(
+            self.map(step_env, self.envs, actions)
+        ):
+            row = self.show(self.envs[i], obs, info, acting=not (terminated or truncated))
+            if terminated or truncated:
+                endings[i] = row, dict(info)
+                row = self.show(self.envs[i], *reset_env(self.envs[i])) if self.resets else row
+            reward = reward if isinstance(reward, float) else one_each(reward, 1, "reward").item()
+            steps.append((row, float(reward), bool(terminated), bool(truncated)))
+        return *map(np.array, zip(*steps, strict=True)), endings
 
 
-def play_episodes(policy: Policy, seeds: list[int], args: Args, video: Path | None = None) -> list[float]:
-    """The return of one evaluation episode per seed."""
-    if args.batched:
-        return _play_batched(policy, seeds, args)
-    scores, cut = [0.0] * len(seeds), False
-    env = make_env(args, render_mode="rgb_array") if video else make_env(args)
-    space = env.observation_space
-    with env, open_video(video, env.metadata.get("render_fps", 30)) as film:
-        for episode, seed in enumerate(seeds):
-            obs, info = env.reset(seed=seed)
-            policy.reset()
-            for length in count(1):
-                if film is not None:
-                    film.append_data(env.render())
-                mask = _find_mask(env, obs, info) if args.action_masks else None
-                with _naming(f"step {length} of an evaluation"):
-                    action = policy(_conform(space, obs), args.deterministic, mask)
-                obs, reward, terminated, truncated, info = env.step(action)
-                scores[episode] += np.asarray(reward).item()
-                if terminated or truncated or is_endless(env, length):
-                    cut |= not (terminated or truncated)
-                    break
-    if cut:
-        notify(CAP_NOTICE)
-    policy.reset()
-    return scores
+class BatchedEnvs:
+    """A Gymnasium VectorEnv, or anything like one, in the form of SeparateEnvs, but with filler steps."""
+
+    def __init__(self, env: Any, args: Args) -> None:
+        self.envs, self.args, self.size = [env], args, int(env.num_envs)
+        self.obs_space, self.action_space = spaces_of(env)
+        base = getattr(env, "unwrapped", env)
+        self.is_gymnasiums = type(base).__module__.startswith("gymnasium.")  # so it keeps its word
+        mode = ask(base, "autoreset_mode") or (ask(env, "metadata") or {}).get("autoreset_mode")
+        mode = mode or ("NextStep" if is_envpool(base.reset) else "")
+        self.mode = str(getattr(mode, "value", mode)).replace("_", "").replace("-", "").lower()
+
+    def to_arrays(self, tree: Any) -> Any:
+        return nested(lambda x: x.numpy(force=True) if isinstance(x, Tensor) else x, tree)
+
+    def to_tensors(self, tree: Any) -> Any:
+        return nested(lambda x: torch.as_tensor(x, device=self.device), tree) if self.device else tree
+
+    def show(self, obs: Any, info: dict[str, Any], acting: np.ndarray) -> np.ndarray:
+        rows = flatten_batch(self.obs_space, self.to_arrays(obs), self.size)
+        if not self.args.action_masks:
+            return rows
+        return add_masks(rows, self.to_arrays(find_mask(self.envs[0], obs, info)), self.action_space, acting)
+
+    def reset(self, seeds: list[int]) -> np.ndarray:
+        obs, info = reset_env(self.envs[0], seeds[0] // 2)  # it adds each env's index
+        arrays: list[Any] = []
+        nested(arrays.append, obs)
+        self.device = next((array.device for array in arrays if isinstance(array, Tensor)), None)
+        self.filler = np.array(info.get("next_is_filler", np.zeros(self.size)), bool)
+        return self.show(obs, info, acting=~self.filler)
+
+    def step(self, actions: Any) -> tuple:
+        obs, *columns, info = step_env(self.envs[0], self.to_tensors(actions))
+        named = zip(self.to_arrays(columns), ("reward", "terminated", "truncated"), strict=True)
+        rewards, *flags = (one_each(column, self.size, name) for column, name in named)
+        terminated, truncated = np.array(flags, bool)
+        ended, final_obs = terminated | truncated, info.get("final_obs", info.get("final_observation"))
+        # A wrong guess at when it resets would lose or invent a step in every episode.
+        mode = "samestep" if final_obs is not None else self.mode
+        is_known = mode in ("nextstep", "samestep", "disabled") or not ended.any()
+        is_idle = self.is_gymnasiums or not (rewards[self.filler].any() or ended[self.filler].any())
+        declare = 'declare metadata["autoreset_mode"] as "SameStep", "NextStep" or "Disabled"'
+        require(is_known, f"the batched env does not say when it resets: {declare}")
+        require(is_idle, f"the batched env paid or ended in a step that should only reset it: {declare}")
+        is_lost = mode == "samestep" and final_obs is None and (truncated & ~terminated).any()
+        lost = 'the env gave no info["final_obs"] (--no-bootstrap-timeouts does without)'
+        require(not (is_lost and self.args.bootstrap_timeouts), lost)
+
+        # A game's agent that has left says so for as long as it waits for the others.
+        self.filler = np.array(info.get("next_is_filler", ended & (mode == "nextstep")), bool)
+        rows = self.show(obs, info, acting=~ended if mode == "disabled" else ~self.filler)
+        endings = {i: self.ending(i, rows[i], final_obs, info) for i in np.flatnonzero(ended).tolist()}
+        if mode == "disabled" and ended.any():
+            fresh = self.show(*reset_env(self.envs[0], reset_mask=self.to_tensors(ended.copy())), ended)
+            width = spaces.flatdim(self.obs_space)
+            is_obeyed = self.is_gymnasiums or np.array_equal(fresh[~ended, :width], rows[~ended, :width])
+            require(is_obeyed, 'the batched env must reset only the envs in options["reset_mask"]')
+            rows[ended] = fresh[ended]
+        return rows, rewards, terminated, truncated, endings
+
+    def ending(self, i: int, row: np.ndarray, final_obs: Any, info: dict[str, Any]) -> tuple:
+        row, last, numbers = row.copy(), info.get("final_info", info), {}
+        if final_obs is not None:
+            flat = flatten(self.obs_space, self.to_arrays(row_of(final_obs, i, self.size)))
+            row[: len(flat)] = flat
+        for key in self.args.log_info:
+            with suppress(LookupError, TypeError):  # Gymnasium marks the rows that have a key in "_key"
+                if not isinstance(last, dict):
+                    numbers[key] = last[i][key]
+                elif f"_{key}" not in last or last[f"_{key}"][i]:
+                    numbers[key] = last[key][i]
+        return row, deepcopy(self.to_arrays(numbers))
 
 
-def is_endless(env: gym.Env, length: int) -> bool:
-    if length < EPISODE_CAP:
-        return False
-    while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.TimeLimit):
-        env = env.env
-    return not isinstance(env, gym.wrappers.TimeLimit)
+class Envs:
+    """N envs that take and give clean arrays, and keep the score of their episodes."""
 
-
-# ---- Compiling -----------------------------------------------------------------------------------
-# For --compile. The functions above are traced as they stand, so your edits are what gets compiled.
-
-_TRACEABLE_TORCH = "2.13."  # `_trace` needs private parts of torch, and is tested with this version
-
-
-@cache  # wrapping anew for each update would cost a fifth of a small one's time
-def compiled(function: Any) -> Any:
-    with suppress(AttributeError):  # torch 2.10 does without
-        torch._dynamo.config.trace_autograd_ops = True  # so that backward() joins the same graph
-    options: Any = {"triton.cudagraphs": True, "fallback_random": True}
-    return torch.compile(function, dynamic=False, options=options)
-
-
-def _small_addmm(bias: Tensor, rows: Tensor, weight: Tensor, **scales: float) -> Any:
-    """A linear layer on a few rows, as loops that fuse with their neighbours. BLAS takes longer to start."""
-    if scales or len(rows) > 8 or weight.numel() > 20_000:
-        return NotImplemented
-    return bias + (rows[:, None] * weight.T).sum(2)
-
-
-def _build_graph(function: Callable, examples: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
-    make_fx = import_module("torch.fx.experimental.proxy_tensor").make_fx
-    inductor, kernels = import_module("torch._inductor.compile_fx"), []
-    traced = make_fx(function, {torch.ops.aten.addmm.default: _small_addmm}, "fake")(*examples)
-    signature = (len(examples), len(traced.graph.output_node().args[0]))
-
-    def keep_kernel(module: Any, inputs: list, **named: Any) -> Any:
-        is_plain = (len(inputs), len(module.graph.output_node().args[0])) == signature
-        kernel = inductor.compile_fx_inner(module, inputs, **named)
-        kernels.extend([kernel.current_callable] * is_plain)
-        return kernel
-
-    options = dict.fromkeys(("cpp_wrapper", "fallback_random", "cpp.use_decompose_tanh"), True)
-    with torch._functorch.config.patch(enable_autograd_cache=False):  # or the kernel would not pass by us
-        wrapped = inductor.compile_fx(traced, examples, keep_kernel, options | {"size_asserts": False})
-    # torch's wrappers take longer than a small kernel, and only a graph that they have reshaped needs them.
-    return kernels[0] if kernels else lambda tensors: wrapped(*tensors)
-
-
-def _trace(function: Callable, agent: Agent, inputs: tuple) -> Callable[[list[Tensor]], Any]:
-    """`function(agent, *inputs)` and any backward pass in it, as one C++ call on the inputs' tensors."""
-    if not torch.__version__.startswith(_TRACEABLE_TORCH) or not next(agent.parameters()).is_cpu:
-        raise RuntimeError(f"tracing is for the CPU and torch {_TRACEABLE_TORCH}x")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        raise RuntimeError("a graph cannot exchange gradients")
-    weights: dict[str, Tensor] = dict(agent.named_parameters()) | dict(agent.named_buffers())
-    leaves, layout = pytree.tree_flatten(inputs)
-    learns, results, learners = torch.is_grad_enabled(), [], list[Tensor]()
-
-    def on_tensors(*tensors: Tensor) -> list[Tensor]:
-        given = iter(tensors)
-        own = {name: next(given).detach().requires_grad_(w.requires_grad) for name, w in weights.items()}
-        rebuilt = layout.unflatten([leaf if isinstance(leaf, Args) else next(given) for leaf in leaves])
-        with torch.nn.utils.stateless._reparametrize_module(agent, own, tie_weights=True):
-            outputs, shape = pytree.tree_flatten(function(agent, *rebuilt))
-        results.append(shape)
-        gradients = {name: weight.grad for name, weight in own.items() if weight.grad is not None}
-        learners.extend(weights[name] for name in gradients)
-        return [tensor.clone() for tensor in (*gradients.values(), *outputs)]
-
-    with torch.inference_mode(False), torch.set_grad_enabled(learns):
-        state = [weight.detach() for weight in weights.values()]
-        examples: Any = [*state, *(leaf.clone() for leaf in leaves if not isinstance(leaf, Args))]
-        graph = _build_graph(on_tensors, examples)
-
-    def run(tensors: list[Tensor]) -> Any:
-        outputs = graph(state + tensors)
-        for weight, gradient in zip(learners, outputs, strict=False):
-            weight.grad = gradient if weight.grad is None else weight.grad + gradient
-        return results[0].unflatten(outputs[len(learners) :])
-
-    is_one_tensor = results[0].is_leaf() and not learners  # as an action is, where every call counts
-    return (lambda tensors: graph(state + tensors)[0]) if is_one_tensor else run
-
-
-def _tensors_in(inputs: Any) -> list[Tensor]:
-    """The leaves that pytree would give, less the settings, in a fraction of its time."""
-    tensors = []
-    for part in inputs.values() if isinstance(inputs, dict) else inputs:
-        if isinstance(part, Tensor):
-            tensors.append(part.contiguous())
-        elif isinstance(part, tuple | list | dict):
-            tensors += _tensors_in(part)
-        elif not isinstance(part, Args):
-            raise TypeError(f"a graph cannot take a {type(part).__name__}")
-    return tensors
-
-
-class _Compiler:
-    """Runs one agent's gradient and passes as traced graphs, or else the next best way."""
-
-    def __init__(self, agent: Agent, args: Args) -> None:
-        self.agent, self.args = agent, args
-        self.is_tracing = self.sizes_vary = False
-        self.graphs: dict[tuple, Callable] = {}
-        self.passes: dict[Callable, tuple[list, Callable]] = {}
-        self.fallback: Callable[[Callable], Callable] | None = None
-        scopes = [globals(), vars(args), *map(vars, agent.modules())]
-        self.numbers = [(s, key) for s in scopes for key in s if type(s[key]) in (int, float, bool, NoneType)]
-        scopes = [scope for part in agent.modules() for scope in (part._parameters, part._buffers)]
-        self.weights = [(scope, key) for scope in scopes for key in scope if scope[key] is not None]
-        self.frozen = self.constants()
-
-    def __deepcopy__(self, _memo: object) -> None:
-        """A copy of the agent has weights of its own, so it gets none of these graphs."""
-
-    def constants(self) -> list[object]:
-        """What a graph holds fixed: Python's numbers, and where the weights lie."""
-        return [scope[key] for scope, key in self.numbers] + [s[key].data_ptr() for s, key in self.weights]
-
-    def learn(self, function: Callable, inputs: tuple) -> Any:
-        # A float becomes a tensor, or each new value of an annealed one would be compiled anew.
-        inputs = tuple(torch.tensor(x, device=self.args.device) if type(x) is float else x for x in inputs)
-        if not self.fallback:
-            try:
-                tensors = _tensors_in(inputs)
-                key = (function, *[(tensor.shape, tensor.dtype) for tensor in tensors])
-                if key not in self.graphs and len(self.graphs) < 2:  # an uneven split gives two sizes
-                    self.graphs[key] = self.trace(function, inputs)
-                if self.constants() != self.frozen:
-                    raise RuntimeError("a number or a weight that the graph holds fixed has changed")
-            except Exception as error:  # whatever an edit does that cannot be traced
-                self.fall_back(error)
-            else:
-                if key in self.graphs:
-                    return self.graphs[key](tensors)
-                if not self.sizes_vary:
-                    notify("the minibatches keep changing size, so --compile cannot speed up the update")
-                self.sizes_vary = True
-                return function(self.agent, *inputs)
-        assert self.fallback
-        return cloned(self.fallback(function)(self.agent, *inputs))  # a CUDA graph reuses its outputs
-
-    def infer(self, method: Callable, agent: Agent, *inputs: Any, **named: Any) -> Any:
-        """A pass with no gradient. Only the first shapes that a method meets are worth a graph."""
-        if agent is self.agent and not (self.fallback or named or self.is_tracing or torch.is_grad_enabled()):
-            try:
-                tensors = _tensors_in(inputs)
-                shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
-                if method not in self.passes:
-                    self.passes[method] = shapes, self.trace(method, inputs)
-            except Exception as error:
-                self.fall_back(error)
-            else:
-                traced_shapes, graph = self.passes[method]
-                if shapes == traced_shapes:
-                    return graph(tensors)
-        return method(agent, *inputs, **named)
-
-    def trace(self, function: Callable, inputs: tuple) -> Callable:
-        self.is_tracing = True
-        try:
-            return _trace(function, self.agent, pytree.tree_map_only(Tensor, Tensor.contiguous, inputs))
-        finally:
-            self.is_tracing = False
-
-    def fall_back(self, error: Exception) -> None:
-        try:
-            torch.compile(lambda x: x + 1)(torch.zeros(1, device=self.args.device))
-        except RuntimeError:
-            self.fallback = lambda function: function
-            notify("--compile needs a working C++ compiler, or Triton on a GPU; training without it")
+    def __init__(self, args: Args) -> None:
+        first, args = open_env(args)
+        self.obs_space, self.action_space = spaces_of(first)
+        self.spaces = {"observation": describe(self.obs_space), "action": describe(self.action_space)}
+        self.group: SeparateEnvs | BatchedEnvs
+        if args.batched:
+            self.group = BatchedEnvs(first, args)
+        elif args.async_envs:
+            close_env(first)
+            apart = extras().env_processes(args)
+            self.group = SeparateEnvs(apart.envs, args, apart.map)
         else:
-            self.fallback, reason = compiled, str(error).strip().partition("\n")[0]
-            notify(f"--compile is using torch.compile: {reason}")
+            self.group = SeparateEnvs([first, *(make_env(args) for _ in range(args.num_envs - 1))], args)
+        self.lone = first if self.group.envs == [first] else None  # it serves for the evaluation too
+        self.action_size = sum(math.prod(part.shape) for part in leaves(self.action_space))
+        self.args, self.return_moments = args, RunningMoments()
+        options = sum(choices_in(self.action_space)) * args.action_masks
+        sample = np.r_[np.zeros(spaces.flatdim(self.obs_space), np.uint8), np.ones(options, np.uint8)]
+        # Samples for the checkpoint, and few if they are images.
+        self.recent_obs = deque([sample], maxlen=min(32, 2 + 4096 // len(sample)))
+        self.finished: list[tuple[int, float, int, dict]] = []  # episodes' last step, return, length and info
+
+    def start(self, policy: Policy, steps: int) -> None:
+        self.policy, self.steps, size = policy, steps, self.args.num_envs
+        self.scores, self.lengths, self.discounted = np.zeros(size), np.zeros(size, int), np.zeros(size)
+        self.starting = np.ones(size, bool)  # whose next step has nothing before it to remember
+        self.observe(self.group.reset(hash_seeds([self.args.seed, steps], size)))
+
+    def step(self, actions: np.ndarray) -> tuple:
+        """Returns next_obs, rewards, terminated and truncated. Act on `self.obs`, which follows resets."""
+        real = ~self.filler
+        own_steps = self.steps + real.cumsum()
+        self.steps = int(own_steps[-1])
+        try:
+            rows, rewards, terminated, truncated, endings = self.group.step(
+                self.policy.to_env_actions(actions)
+            )
+        except RunError as error:
+            raise RunError(f"at step {self.steps}, {error}") from error
+        rewards = check_finite(rewards, "reward", self.steps) * real
+        self.scores += rewards
+        self.lengths += real
+        self.starting = terminated | truncated | ~real
+        rewards = self.scale(rewards, real) if self.args.norm_reward else rewards
+        next_obs = self.observe(rows)
+        if endings:
+            next_obs = deepcopy(next_obs)
+            last_rows = check_finite([row for row, _ in endings.values()], "observation", self.steps)
+            for name, array in self.policy.to_inputs(last_rows).items():
+                next_obs[name][list(endings)] = array
+        for i, (_, info) in endings.items():
+            self.finished.append((int(own_steps[i]), float(self.scores[i]), int(self.lengths[i]), info))
+            self.scores[i] = self.lengths[i] = self.discounted[i] = 0
+        return next_obs, rewards, terminated, truncated
+
+    def observe(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        self.filler = self.group.filler  # whose next step counts for nothing
+        self.recent_obs.append(check_finite(rows, "observation", self.steps)[0].copy())
+        if self.args.norm_obs and not self.filler.all():
+            self.policy.moments.update(rows[~self.filler].take(self.policy.vector, 1).astype(np.float64))
+        self.obs = self.policy.to_inputs(rows)
+        return self.obs
+
+    def scale(self, rewards: np.ndarray, real: np.ndarray) -> np.ndarray:
+        # Detail 30: divide by the spread of the discounted return, so that values stay near 1. The
+        # mean stays in: shifting every reward would change whether a long episode is worth having.
+        self.discounted = self.args.gamma * self.discounted + rewards
+        if real.any():
+            self.return_moments.update(self.discounted[real])
+        scaled = rewards / np.sqrt(self.return_moments.var + 1e-8)
+        return scaled.clip(-10, 10)  # Detail 31: so that one freak reward cannot swamp a batch
+
+    def close(self) -> None:
+        self.lone = None
+        while self.group.envs:
+            close_env(self.group.envs.pop())
 
 
-def _hurry_adam(optimizer: Any) -> None:
-    """Call Adam's kernel directly. On a small network, torch's checks around it take longer than it does."""
-    full_step, one = optimizer.step, torch.tensor(1.0)
-
-    def step(_self: object, closure: Callable | None = None) -> object:
-        group, *others = optimizer.param_groups
-        weights = group["params"]
-        gradients, saved = [weight.grad for weight in weights], list(map(optimizer.state.get, weights))
-        is_plain = group["fused"] and not (others or group["amsgrad"] or group["decoupled_weight_decay"])
-        has_extras = closure or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        is_ready = all(saved) and weights[0].is_cpu and NoneType not in map(type, gradients)
-        if has_extras or not (is_plain and is_ready):
-            return full_step(closure)
-        means, squares, steps = ([own[name] for own in saved] for name in ("exp_avg", "exp_avg_sq", "step"))
-        settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-        settings["beta1"], settings["beta2"] = group["betas"]
-        with torch.no_grad():
-            torch._foreach_add_(steps, [one] * len(steps))
-            return torch._fused_adam_(weights, gradients, means, squares, [], steps, **settings)
-
-    def zero_grad(set_to_none: bool = True) -> None:
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            weight.grad = None if set_to_none or weight.grad is None else weight.grad.zero_()
-
-    is_untouched = type(optimizer) is torch.optim.Adam and "step" not in vars(optimizer)  # by a scheduler
-    if is_untouched and torch.__version__.startswith(_TRACEABLE_TORCH):
-        optimizer.step, optimizer.zero_grad = MethodType(step, optimizer), zero_grad
+def flatten(space: Any, obs: Any) -> Any:
+    """A copy, since the env may reuse its array. Gymnasium's would mangle what does not fit the space."""
+    is_plain = type(space) is spaces.Box and type(obs) is np.ndarray
+    if is_plain and obs.shape == space.shape and obs.dtype == space.dtype:
+        return obs.flatten()
+    with suppress(TypeError, ValueError, LookupError, OverflowError, AttributeError):
+        if isinstance(space, spaces.Discrete | spaces.OneOf) and space.contains(obs):
+            return spaces.flatten(space, obs)
+        if isinstance(space, spaces.Dict | spaces.Tuple) and len(obs) == len(space):
+            return np.concatenate([flatten(part, obs[key]) for key, part in parts_of(space)])
+        cast = np.array(obs, space.dtype).reshape(space.shape)
+        is_intact = space.dtype.kind == "f" or np.array_equal(cast.ravel(), np.ravel(obs))
+        is_upright = np.squeeze(obs).shape in (cast.squeeze().shape, (cast.size,))
+        if is_intact and is_upright and (isinstance(space, spaces.Box) or space.contains(cast)):
+            return spaces.flatten(space, cast)
+    raise RunError(f"an observation does not fit its space, {space}: {obs!r:.200}")
 
 
-def _compilable(function: Any) -> Any:
-    """Leave `function(agent, ..., args)` as it is, unless --compile is given."""
-
-    @wraps(function)
-    def dispatch(agent: Any, *inputs: Any, **named: Any) -> Any:
-        args = next((value for value in inputs if isinstance(value, Args)), None)
-        if named or not (args and args.compile):
-            return function(agent, *inputs, **named)
-        if getattr(agent, "_compiler", None) is None or agent._compiler.args is not args:
-            agent._compiler = _Compiler(agent, args)
-            for name in ("act", "forward", "value"):
-                method = getattr(type(agent), name)
-                setattr(agent, name, MethodType(partial(agent._compiler.infer, method), agent))
-        return agent._compiler.learn(function, inputs)
-
-    return dispatch
+def flatten_batch(space: Any, obs: Any, size: int) -> np.ndarray:
+    with suppress(TypeError, ValueError, LookupError):
+        if not isinstance(space, spaces.Dict | spaces.Tuple):
+            is_plain = isinstance(space, spaces.Box) and isinstance(obs, np.ndarray)
+            if is_plain and obs.shape == (size, *space.shape) and obs.dtype == space.dtype:
+                return obs.reshape(size, -1).copy()
+            if len(obs) == size:
+                return np.array([flatten(space, one) for one in obs])
+        elif len(obs) == len(space):
+            return np.hstack([flatten_batch(part, obs[key], size) for key, part in parts_of(space)])
+    raise RunError(f"the observations are not a batch of {size} from {space}: {obs!r:.200}")
 
 
-compute_gradient = _compilable(compute_gradient)
+def one_each(values: Any, size: int, name: str) -> np.ndarray:
+    with suppress(TypeError, ValueError):
+        if np.asarray(values).dtype.kind in "biuf":
+            return np.array(values, np.float64).reshape(size)
+    raise RunError(f"the env's {name} must be one number for each env ({size}), not {values!r:.200}")
 
 
-# ---- Runs ----------------------------------------------------------------------------------------
-# Folders, logs, checkpoints and the command line. Nothing below is part of the algorithm.
+def row_of(batch: Any, i: int, size: int | None = None) -> Any:
+    """One env's share. A batch of a Dict is a dict of batches, and so for a Tuple."""
+    if isinstance(batch, dict):
+        return {key: row_of(part, i, size) for key, part in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(row_of(part, i, size) for part in batch)
+    if size and not (hasattr(batch, "__len__") and len(batch) == size):
+        raise RunError(f'info["final_obs"] must have a row for each of the {size} envs, ended or not')
+    return None if batch is None else batch[i]
 
-SCRIPT = "ppo_general"  # written into checkpoints, so that a renamed copy of this file still opens them
-FORMAT_VERSION = 2
-# These belong to one command, and never carry over from a saved run.
-SOURCES = {"run_dir", "resume", "init_from", "eval", "config"}
-# These do not affect what is learnt, so a resumed run may change them.
-FREE_SETTINGS = {
-    *("total_timesteps", "checkpoint_every", "eval_episodes", "deterministic", "capture_video"),
-    *("eval_every", "stop_at_return", "log_info", "quiet"),
-    *("device", "num_threads", "torch_deterministic", "async_envs", "compile"),
-    *("track", "wandb_project_name", "wandb_entity", "wandb_group"),
-}
-_ENV_SETTINGS = {"batched", "action_masks", "env_id", "env_kwargs", "wrappers", "max_episode_frames"}
-POSITIVE_SETTINGS = {
-    *("total_timesteps", "num_steps", "num_threads", "adam_eps", "max_grad_norm"),
-    *("num_envs", "num_minibatches", "update_epochs"),
-    *("hidden_sizes", "clip_coef", "vf_clip_coef", "target_kl", "lstm_size", "pixel_max"),
-}
-_NON_NEGATIVE_SETTINGS = {
-    *("seed", "learning_rate", "ent_coef", "vf_coef", "cg_damping", "penalty_coef"),
-    *("eval_episodes", "eval_every", "checkpoint_every"),
-}
-_LOG_COLUMNS = {
-    "episodes.csv": ["global_step", "return", "length"],
-    "evaluations.csv": ["global_step", "mean_return", "std_return"],
-}
-_JSON_TYPES = (int, bool, float, str, dict, list, tuple, NoneType)
-_Callback = Callable[[int, dict[str, float], Policy], object]
+
+def nested(function: Callable, tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: nested(function, part) for key, part in tree.items()}
+    if isinstance(tree, tuple | list):
+        return (list if isinstance(tree, list) else tuple)(nested(function, part) for part in tree)
+    return function(tree)
+
+
+def parts_of(space: Any) -> list[tuple[Any, Any]]:
+    return list(space.items() if isinstance(space, spaces.Dict) else enumerate(getattr(space, "spaces", ())))
+
+
+def leaves(space: Any) -> list[Any]:
+    is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
+    return [leaf for _, part in parts_of(space) for leaf in leaves(part)] if is_nested else [space]
+
+
+def assemble(space: Any, values: Iterator[Any]) -> Any:
+    """A value for each leaf, nested as the space is."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return next(values)
+    parts = {key: assemble(part, values) for key, part in parts_of(space)}
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+
+
+def split_batch(space: Any, obs: Any) -> list[Any] | None:
+    part, values = space, obs
+    with suppress(TypeError, ValueError, LookupError):
+        while parts := parts_of(part):  # a batch of a Dict is a dict of batches
+            part, values = parts[0][1], values[parts[0][0]]
+        if np.ndim(values) > 0 and np.shape(values)[1:] == part.shape:
+            return list(gym.vector.utils.iterate(gym.vector.utils.batch_space(space), obs))
+    return None
+
+
+def describe(space: Any) -> dict[str, Any]:
+    """As plain data, so that a policy loads without its env."""
+    kind = next(k for k in type(space).__mro__ if k.__module__.startswith("gymnasium.spaces")).__name__
+    if parts := parts_of(space):
+        return {"kind": kind, "parts": [(key, describe(part)) for key, part in parts]}
+    require(kind in ("Box", "Discrete", "MultiDiscrete", "MultiBinary"), f"{kind} spaces are not supported")
+    names = [name for name in ("low", "high", "nvec", "n", "start") if hasattr(space, name)]
+    described = {"kind": kind} | {name: as_lists(np.asarray(getattr(space, name))) for name in names}
+    return described if kind == "MultiBinary" else described | {"dtype": str(space.dtype)}
+
+
+def as_lists(array: np.ndarray) -> Any:
+    """Equal rows share one list, which is saved only once: an image has thousands of bounds."""
+    is_uniform = array.ndim > 1 and array.size and (array == array[0]).all()
+    return [as_lists(array[0])] * len(array) if is_uniform else array.tolist()
+
+
+def build(kind: str, parts: Any = (), **fields: Any) -> gym.Space:
+    if built := [(key, build(**part)) for key, part in parts]:
+        return getattr(spaces, kind)(built if kind == "Dict" else [part for _, part in built])
+    bounds = {end: np.array(fields[end], fields["dtype"]) for end in ("low", "high") if end in fields}
+    return getattr(spaces, kind)(**fields | bounds)
+
+
+# ---- Runs: nothing below is part of the algorithm ------------------------------------------------
+SCRIPT, FORMAT_VERSION = "ppo_general", 3  # in checkpoints, so that a renamed copy still opens them
+linecache.checkcache(FILE := train.__code__.co_filename)
+SOURCE = "".join(linecache.getlines(FILE))  # read now, since the file may be edited while it runs
+CUT_NOTE = "note: episodes are cut at 10000 steps; set a limit with --env-kwargs max_episode_steps N"
 
 
 class RunError(Exception):
     """A fault that the user can put right. The command line prints it with no traceback."""
 
 
-class _WorkerError(RunError, ConnectionError):
-    """Another process failed, so the weights here are sound and worth saving."""
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise RunError(message)
 
 
-def notify(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr, flush=True)
+def check_finite(values: Any, what: str, step: int | None = None) -> np.ndarray:
+    array = np.asarray(values)  # a NaN fails both tests, and the quick one nearly always settles it
+    if float(np.vdot(array, array)) < 1e38 or float(np.abs(array).max()) < 3.4e38:
+        return array
+    fault = "too large for float32" if np.isfinite(array).all() else "NaN or infinite"
+    raise RunError(f"{what} is {fault}" + ("" if step is None else f" at step {step}"))
 
 
-def _say(text: str, end: str = "\n") -> None:
-    """Print. If nobody reads any more, as after `| head`, save and stop as a signal would have us."""
-    is_stopping = sys.exception() is not None
-    try:
-        print(text, end=end, flush=True)
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not is_stopping:
-            raise SystemExit(141) from None
+def check_settings(args: Args) -> None:
+    def check(names: str, rule: str, holds: Callable[[float], bool]) -> None:
+        for name in names.split():
+            for x in np.ravel([] if vars(args).get(name) is None else vars(args)[name]).tolist():
+                require(x < 2**63, f"--{name.replace('_', '-')} must be finite and under 2^63, not {x}")
+                require(holds(x), f"--{name.replace('_', '-')} must be {rule}, not {x}")
+
+    check("gamma gae_lambda", "between 0 and 1", lambda x: 0 <= x <= 1)
+    check("eval_episodes", "between 0 and a million", lambda x: 0 <= x <= 1e6)
+    check("seed learning_rate ent_coef vf_coef checkpoint_every", "0 or more", lambda x: x >= 0)
+    check("total_timesteps num_envs num_steps hidden_sizes num_threads adam_eps", "positive", lambda x: x > 0)
+    check("update_epochs num_minibatches max_grad_norm", "positive", lambda x: x > 0)
+    check("clip_coef vf_clip_coef target_kl lstm_size pixel_max", "positive", lambda x: x > 0)
+    check("init_log_std", "between -40 and 40", lambda x: abs(x) < 40)
+    require(not (args.lstm and args.compile), "--compile cannot take --lstm, whose sequences vary in length")
+    needs_separate = args.async_envs or args.capture_video
+    require(not (args.batched and needs_separate), "--async-envs and --capture-video need separate envs")
+    if None in (args.total_timesteps, args.num_envs, args.num_steps, args.num_minibatches):
+        return  # the rest is checked once the env has decided these
+    size, budget = args.num_envs * args.num_steps, args.total_timesteps
+    batch = f"one batch, --num-envs {args.num_envs} x --num-steps {args.num_steps} = {size} steps"
+    require(budget >= size, f"--total-timesteps {budget:.0f} is less than {batch}")
+    rows = size // args.num_minibatches  # a lone advantage would be standardized to 0
+    require(rows > args.norm_adv, f"{batch}, is too few for --num-minibatches {args.num_minibatches}")
+    too_few = f"--num-envs {args.num_envs} is too few for --num-minibatches {args.num_minibatches}"
+    require(not args.lstm or args.num_envs >= args.num_minibatches, f"an LSTM learns whole envs: {too_few}")
+    require(not args.batched or args.num_steps > 1, "a batched env needs --num-steps 2 or more, for filler")
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def extras(needed_for: str = "") -> Any:
+    """The one door to the onefile-rl package. None if it is not installed, unless something needs it."""
+    package = None
+    with suppress(ModuleNotFoundError):
+        package = import_module("onefile_rl.extras").connect(globals(), version=1)
+    require(package or not needed_for, f"{needed_for} needs onefile-rl: run `pip install .` in its clone")
+    return package
 
 
-def _format_return(score: float) -> str:
-    return f"{score:.1f}" if abs(score) >= 10 else str(float(f"{score:.3g}"))
-
-
-def check_finite(values: Any, what: str, step: int | None = None) -> None:
-    # A NaN fails both tests. The first is the quicker, and nearly always settles it.
-    if not (float(np.vdot(values, values)) < 1e38 or float(np.abs(values).max()) < 3.4e38):
-        fault = "too large for float32" if np.isfinite(values).all() else "NaN or infinite"
-        raise RunError(f"{what} is {fault}" + ("" if step is None else f" at step {step}"))
-
-
-def check_learning(args: Args) -> None:
-    batch_size = args.num_envs * args.num_steps
-    batch = f"--num-envs {args.num_envs} x --num-steps {args.num_steps} = {batch_size} steps"
-    if args.total_timesteps < batch_size:
-        raise RunError(f"--total-timesteps {args.total_timesteps:.0f} is less than one batch: {batch}")
-    least = 2 if args.norm_adv else 1  # a lone advantage would be standardized to 0
-    if batch_size < least * args.num_minibatches:
-        raise RunError(f"{batch}, too few for --num-minibatches {args.num_minibatches} of {least} or more")
-
-
-@torch.no_grad()
-def remake_batch(agent: Agent, buffer: RolloutBuffer, args: Args) -> Batch:
-    """For --recompute-advantages: the same transitions and stored log-probs, judged by today's critic."""
-    buffer, shape = copy(buffer), buffer.rewards.shape
-    # New arrays, since the first batch shares the old ones.
-    buffer.values = agent.value(as_rows(buffer.obs, args.device)).view(shape).cpu().numpy()
-    buffer.next_values = agent.value(as_rows(buffer.next_obs, args.device)).view(shape).cpu().numpy()
-    return make_batch(buffer, args)
-
-
-def check_ranges(args: Args) -> None:
-    """Settings that you add are yours to check, unless you list them above."""
-    sizes = POSITIVE_SETTINGS | _NON_NEGATIVE_SETTINGS
-    for name, setting in plain(args).items():
-        for value in setting if isinstance(setting, list) else [setting]:
-            if not isinstance(value, int | float):
-                continue
-            for broken, rule in [
-                (value != value or (name in sizes and not value < 2**63), "finite and under 2^63"),
-                (name == "init_log_std" and not abs(value) < 40, "between -40 and 40"),
-                (name in ("gamma", "gae_lambda") and not 0 <= value <= 1, "between 0 and 1"),
-                (name in POSITIVE_SETTINGS and value <= 0, "positive"),
-                (name in sizes and value < 0, "0 or more"),
-            ]:
-                if broken:
-                    raise RunError(f"{flag(name)} must be {rule}, not {value}")
-
-
-def check_memory(args: Args, bytes_per_step: int) -> None:
-    # Allocating is no test: the system promises memory freely, then kills the run when it is used.
-    num_envs, widths = vars(args).get("num_envs", 1), vars(args).get("hidden_sizes", ())
-    envs = f"--num-envs {num_envs} x " if "num_envs" in vars(args) else ""
-    # Rough sizes. A rollout passes through the network whole; each weight has a dozen copies, and a twin.
-    per_env = args.num_steps * (bytes_per_step + 8 * max(widths, default=0)) + 100_000
-    weights = sum(fan_in * fan_out for fan_in, fan_out in pairwise([bytes_per_step // 8, *widths]))
-    needs = {
-        f"a rollout of {envs}--num-steps {args.num_steps}": num_envs * per_env,
-        f"--hidden-sizes {' '.join(map(str, widths))}": 100 * weights,
-    }
-    for what, size in sorted(needs.items(), key=lambda need: -need[1]):
-        if sys.platform != "win32" and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
-            raise RunError(f"{what} needs {size / 1e9:,.1f} GB, more than this machine's memory")
-
-
-def device_works(device: str) -> bool:
-    with suppress(RuntimeError, AssertionError, ImportError):
-        return torch.zeros(1, device=device).item() == 0
-    return False
-
-
-def check_encoder() -> None:
-    try:
-        import_module("imageio")
-        import_module("imageio_ffmpeg").get_ffmpeg_exe()
-    except (ImportError, RuntimeError) as error:
-        raise RunError("--capture-video needs an encoder: pip install imageio imageio-ffmpeg") from error
-
-
-def open_video(path: Path | None, fps: float) -> AbstractContextManager:
-    if path is None:
-        return nullcontext()
-    with writing_to(path):
-        path.parent.mkdir(exist_ok=True)
-    return import_module("imageio").get_writer(path.resolve(), fps=fps, macro_block_size=2)
-
-
-def check_video(args: Args) -> None:
-    """Draw one frame now, rather than find out after hours of training that it cannot be done."""
-    check_encoder()
-    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "egl")
-    try:
-        with make_env(args, render_mode="rgb_array") as env:
-            env.reset(seed=0)
-            if np.asarray(env.render()).ndim != 3:
-                raise ValueError("render() returns no image")
-    except Exception as error:  # graphics drivers raise errors of every type
-        hint = "classic envs need pygame-ce, and MuJoCo with no screen needs EGL or MUJOCO_GL=osmesa"
-        raise RunError(f"--capture-video cannot film {args.env_id}: {error} ({hint})") from error
-
-
-def _new_args(cls: type[Args], **given: object) -> Args:
-    args = object.__new__(cls)
-    object.__setattr__(args, "_given", frozenset(given))
-    return args
-
-
-def _set_setting(args: Any, name: str, value: object) -> None:
-    if name in vars(args) and name != "_given":
-        args._given |= {name}
-    object.__setattr__(args, name, value)
-
-
-# Args remember which settings were passed or assigned, since a saved run or a config supplies the rest.
-Args.__new__, Args.__setattr__ = _new_args, _set_setting  # type: ignore[assignment, method-assign]
-
-
-def plain(args: Args) -> dict[str, Any]:
-    """The settings as JSON holds them, which is also what a checkpoint can load safely."""
-
-    def simplify(value: Any) -> Any:
-        if isinstance(value, np.generic | np.ndarray | Tensor):
-            return value.tolist()
-        return value.value if isinstance(value, Enum) else os.fspath(value)
-
-    settings = asdict(args)
-    for name, value in settings.items():
-        try:
-            settings[name] = json.loads(json.dumps(value, default=simplify))
-        except TypeError as error:
-            raise RunError(f"settings must be plain numbers, text, lists or dicts: {name}={value}") from error
-    return settings
-
-
-def to_args(settings: dict[str, Any], kind: Any = Args) -> Args:
-    """The inverse of `plain`. A setting newer than the saved run takes its default."""
-    values, hints = {}, get_type_hints(kind)
-    for setting in fields(kind):
-        name, value = setting.name, settings.get(setting.name, setting.default)
-        if setting.init and value is not setting.default:
-            try:
-                values[name] = value if value == setting.default else _as_type(value, hints[name])
-            except (TypeError, ValueError, OverflowError) as error:
-                expected = inspect.formatannotation(hints[name])
-                raise RunError(f"{flag(name)} must be {expected}, not {value!r}") from error
-    return kind(**values)
-
-
-def _as_type(value: Any, hint: Any) -> Any:
-    kind, options = get_origin(hint) or hint, get_args(hint)
-    if kind in (UnionType, Union):
-        for option in options:
-            with suppress(TypeError, ValueError):
-                return _as_type(value, option)
-    elif is_dataclass(kind):
-        return to_args(dict(value), kind)
-    elif isinstance(kind, type) and issubclass(kind, Enum | Path):
-        return kind(value)
-    elif kind in (tuple, list) and isinstance(value, list | tuple):
-        item = options[0] if len(set(options) - {...}) == 1 else Any
-        return kind(_as_type(part, item) for part in value)
-    elif kind in (int, bool) and kind(value) == value:
-        return kind(value)
-    elif kind is Literal:
-        return options[options.index(value)]
-    elif kind not in _JSON_TYPES or isinstance(value, int | float if kind is float else kind):
-        return value
-    raise ValueError(value)
-
-
-def _override(base: dict[str, Any], args: Args, given: set[str], folder: Path | None) -> Args:
-    """`base` with the given settings on top. If it is a run's, `folder` says whose."""
-    asked = plain(args)
-    settings = asked | base | {name: asked[name] for name in given}
-    if "env_kwargs" in settings and settings["env_id"] != base.get("env_id", settings["env_id"]):
-        settings |= {name: asked[name] for name in ("env_kwargs", "batched", "action_masks")}
-    elif "env_kwargs" in settings:
-        settings["env_kwargs"] = base.get("env_kwargs", {}) | asked["env_kwargs"]
-    merged = to_args(settings, type(args))
-    if folder:
-        _check_saved_code(merged, set(base) - given, folder)
-    return merged
-
-
-def _find_config(name: str) -> Path:
-    """A file, or else one of the presets that are installed with onefile-rl."""
-    if Path(name).is_file() or not re.fullmatch(r"[\w-]+", name):
-        return Path(name)
-    package = find_spec("onefile_rl")
-    if not (package and package.origin):
-        raise RunError(f"--config {name}: no such file, and a preset needs onefile-rl installed, or its path")
-    files = sorted(Path(package.origin).parent.glob(f"presets/{SCRIPT}/*.toml"))
-    presets = {file.stem: file for file in files}
-    if name.lower() not in presets:
-        raise RunError(
-            f"--config {name}: no such file or preset ({SCRIPT}.py has {', '.join(presets) or 'none'})"
-        )
-    return presets[name.lower()]
-
-
-def _apply_config(args: Any) -> Args:
-    """The settings of a TOML file or of a run's config.json, overridden by those that were given."""
-    path, known = _find_config(args.config), plain(args)
-    is_runs = path.suffix.lower() == ".json"
-    try:
-        written = dict((json.loads if is_runs else tomllib.loads)(path.read_text(encoding="utf-8-sig")))
-        settings = {key.lower().replace("-", "_"): value for key, value in written.items()}
-        if len(settings) < len(written):
-            raise ValueError("it has one setting twice, in different spellings")
-        for name, value in list(settings.items()):
-            if is_runs and name in SOURCES | {"versions"}:
-                del settings[name]
-            elif name not in known:
-                guesses = "".join(f"; did you mean {guess}?" for guess in get_close_matches(name, known, 1))
-                raise ValueError(f"{SCRIPT}.py has no setting {name}{guesses}")
-            elif value == "None" and not is_runs:  # TOML has no word for it
-                settings[name] = None
-        to_args(settings, type(args))
-    except (OSError, TypeError, ValueError, RunError) as error:
-        raise RunError(f"--config {path}: {getattr(error, 'strerror', error)}") from error
-    merged = _override(settings, args, set(args._given), path.parent if is_runs else None)
-    object.__setattr__(merged, "_given", args._given | set(settings))
-    return merged
-
-
-def merge_saved_settings(args: Args, folder: str) -> Args:
-    """The saved run's settings, overridden by those that were given."""
-    checkpoint = load_checkpoint(folder)
-    saved, asked, defaults = checkpoint["args"], plain(args), plain(Args())
-    if args.resume and "mean_return" in checkpoint:
-        raise RunError(
-            f"resuming {folder} would overwrite that best policy: use --init-from, or resume its run"
-        )
-    if args.resume and (foreign := sorted(set(saved) - set(asked))):
-        unknown = ", ".join(map(flag, foreign))
-        raise RunError(f"this script cannot restore {unknown}: resume {folder} with the copy that wrote it")
-    old = plain(to_args(saved, type(args)))
-    changed_defaults = {name for name in defaults if asked[name] != defaults[name]}
-    given = set(attrgetter("_given")(args)) | SOURCES | changed_defaults
-    if not args.resume:
-        given |= FREE_SETTINGS - {"total_timesteps"}
-    elif not device_works(old["device"]):
-        given.add("device")
-    merged = _override(old, args, given & set(asked), Path(folder))
-
-    new = plain(merged)
-    changed = {name for name in old if old[name] != new[name]} - SOURCES - FREE_SETTINGS
-    for name in sorted(changed & {"norm_obs", "activation"}) if args.init_from else []:
-        raise RunError(f"{flag(name)} cannot change: the weights in {folder} expect {old[name]}")
-    refused = changed - ({"seed", *_ENV_SETTINGS} if args.eval else set())
-    if refused and not args.init_from:
-        changes = ", ".join(f"{flag(name)} from {old[name]} to {new[name]}" for name in sorted(refused))
-        raise RunError(f"a saved run cannot change {changes}; use --init-from to start a new run from it")
-    return merged
-
-
-def _is_own_env(checkpoint: dict[str, Any], args: Args) -> bool:
-    saved, asked = plain(to_args(checkpoint["args"], type(args))), plain(args)
-    return all(saved[name] == asked[name] for name in _ENV_SETTINGS & set(asked))
-
-
-def _fill_defaults(args: Args) -> Args:
-    """Settle each setting that was left to depend on the env."""
-    args = replace(args, batched=_is_batched(args) if args.batched is None else args.batched)
-    defaults: dict[str, Any] = {"total_timesteps": 500_000, "num_envs": 4, "num_steps": 128}
-    defaults |= {"norm_obs": False, "norm_reward": False, "learning_rate": 2.5e-4, "ent_coef": 0.01}
-    defaults |= {"update_epochs": 4, "num_minibatches": 4, "action_masks": False}
-    if unset := [name for name in defaults if getattr(args, name) is None]:
-        with _trial_env(args) as (env, _, action_space):
-            to_env = _ActionTree(action_space, args)
-            if to_env.size > len(to_env.choices):
-                defaults |= {
-                    "total_timesteps": 1_000_000,
-                    "num_envs": 1,
-                    "num_steps": 256 if args.lstm else 2048,
-                }
-                defaults |= {"norm_obs": True, "norm_reward": True, "learning_rate": 3e-4, "ent_coef": 0.0}
-                defaults |= {"update_epochs": 10, "num_minibatches": 32}
-            if args.lstm:
-                defaults |= {"num_envs": 8, "num_minibatches": 4}
-            if args.batched and env.num_envs > 1:  # it was asked for one, so its size is its own
-                defaults["num_envs"] = env.num_envs
-            defaults["action_masks"] = bool(to_env.choices) and _find_mask(env, *env.reset()) is not None
-    return replace(args, **{name: defaults[name] for name in unset})
-
-
-def _check_features(args: Args) -> None:
-    if args.lstm and args.num_minibatches > args.num_envs:
-        sizes = f"--num-envs {args.num_envs} is too few for --num-minibatches {args.num_minibatches}"
-        raise RunError(f"with --lstm a minibatch is whole envs, and {sizes}")
-    if args.lstm_size != Args.lstm_size and not args.lstm:
-        notify("--lstm-size does nothing without --lstm")
-    if args.lstm and args.compile:
-        raise RunError("--compile cannot take --lstm, whose sequences have new lengths in every minibatch")
-    if args.batched and (args.async_envs or args.capture_video):
-        raise RunError("--async-envs and --capture-video need separate envs, and these are batched")
-    if args.batched and args.num_steps < 2:
-        raise RunError("a batched env needs --num-steps 2 or more, since one step may be all filler")
-
-
-def prepare(args: Args, training: bool = True) -> Args:
+@contextmanager
+def prepared(args: Args) -> Iterator[Args]:
     """Complete and check the settings, then set up torch and the random streams."""
-    if args.config is not None:
-        args = _apply_config(args)
-    if training and args.eval:
-        raise RunError("train() does not take eval: call evaluate(folder) or load_policy(folder)")
-    sources = [folder for folder in (args.resume, args.init_from, args.eval) if folder is not None]
-    if len(sources) > 1 or "" in sources:
-        raise RunError("give one folder to one of --resume, --init-from and --eval")
-    same_folder = args.resume or args.eval
-    if same_folder and args.run_dir and Path(args.run_dir).resolve() != Path(same_folder).resolve():
-        raise RunError("--run-dir is for a new run: --resume and --eval write into the saved run's folder")
-    if sources:
-        args = merge_saved_settings(args, sources[0])
-    args = _fill_defaults(args)
-    check_ranges(args)
-    # NumPy's numbers become Python's. A dict reaches its user as it was given, though it is saved as JSON.
-    dicts: Any = {name: value for name, value in vars(args).items() if isinstance(value, dict)}
-    args = replace(to_args(plain(args), type(args)), **dicts)
-    if args.eval_episodes == 0 and (args.eval or args.capture_video or args.eval_every):
-        raise RunError("--eval-episodes 0 leaves nothing for --eval, --eval-every or --capture-video to do")
-    if args.stop_at_return is not None and not args.eval_every:
-        raise RunError("--stop-at-return needs --eval-every, whose evaluations it watches")
-    if not device_works(args.device):
-        raise RunError(f"--device {args.device} is not available here; try --device cpu")
-    check_learning(args)
-    _check_features(args)
-    if args.capture_video:
-        check_video(args)
-    torch.set_num_threads(args.num_threads)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    seed_everything(args.seed)
-    return replace(args, total_timesteps=int(args.total_timesteps))
-
-
-@contextmanager
-def _random_streams_to_ourselves() -> Iterator[None]:
-    """Runs in threads take turns, since they would draw from the same global streams."""
-    # The lock lives beside the stream that it guards, where other scripts and copies find it too.
-    lock = vars(torch.random).setdefault("_onefile_rl_lock", threading.RLock())
-    if not lock.acquire(blocking=False):
-        notify("waiting for another thread's run to end; use processes to train side by side")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-@contextmanager
-def _prepared(args: Args, training: bool = True) -> Iterator[Args]:
-    with _random_streams_to_ourselves():
-        yield prepare(args, training)
+    settings = list(vars(Args()))
+    optional = settings[settings.index("config") : settings.index("track") + 1]  # the last group of Args
+    flags = [name for name in optional if getattr(args, name) not in (getattr(Args, name), [])]
+    package = extras(needed_for=", ".join(f"--{name.replace('_', '-')}" for name in flags))
+    with package.session(args) if package else nullcontext(args) as args:
+        args = replace(args, **{key: x.item() for key, x in vars(args).items() if isinstance(x, np.generic)})
+        check_settings(args)
+        require("cuda" not in args.device or torch.cuda.is_available(), "--device cuda finds no GPU")
+        torch.set_num_threads(args.num_threads)
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        seed_everything(args.seed)
+        yield args
 
 
 def seed_everything(seed: int) -> None:
@@ -2083,621 +1248,271 @@ def seed_everything(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
-def _hash_seeds(entropy: list[int], number: int, stream: int | None = None, bits: int = 31) -> list[int]:
-    """Hashed, since seed + i would give runs 1 and 2 most streams in common. Envs in C take 31 bits."""
-    sequence = np.random.SeedSequence(entropy, spawn_key=[] if stream is None else [stream])
-    return [seed % 2**bits for seed in sequence.generate_state(number).tolist()]
+def hash_seeds(entropy: list[int], number: int, *stream: int) -> list[int]:
+    """Hashed, since seed + i would give runs 1 and 2 most envs in common. Envs in C take 31 bits."""
+    return (np.random.SeedSequence(entropy, spawn_key=stream).generate_state(number) % 2**31).tolist()
 
 
-@contextmanager
-def writing_to(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror or error}") from error
+def plain(args: Args) -> dict[str, Any]:
+    """The settings as JSON holds them, which is also what a checkpoint can load safely."""
+    return json.loads(json.dumps(asdict(args), default=lambda x: getattr(x, "tolist", x.__str__)()))
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | dict[str, Any]) -> None:
     """A reader, or a run after a crash, finds the old file or the new one and never a part."""
-    draft = path.with_name(path.name + ".tmp")
-    with writing_to(path):
-        try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name(f"{path.name}.tmp").open("wb") as draft:
+        draft.write(content if isinstance(content, bytes) else json.dumps(content, indent=2).encode())
+        draft.flush()
+        os.fsync(draft.fileno())
+    os.replace(draft.name, path)
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
+@dataclass
+class Run:
+    """A run's folder. Entering starts the envs; leaving, even by Ctrl-C, saves the last whole update."""
+
+    args: Args
+    budget: int
+    policy: Policy
+    optimizer: torch.optim.Optimizer
+    envs: Envs
+    extra_state: dict[str, Any]
+    callback: Callable | None
+
+    def __enter__(self) -> Self:
+        args, now = self.args, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        name = re.sub(r"[^A-Za-z0-9_.-]", "-", f"{args.env_id:.60}__{args.exp_name:.60}__{args.seed}__{now}")
+        self.folder = Path(args.resume or args.run_dir or f"runs/{name}").expanduser()
+        self.first_step, self.source, self.settings = 0, f"source/{Path(FILE).name}", plain(args)
+        with ExitStack() as self.resources:
+            self.watch = package.attach(self) if (package := extras()) else nullcontext  # this may resume
+            self.take_snapshot(self.first_step)
+            self.envs.start(self.policy, self.first_step)
+            self.write_first_files()
+            # purge_step hides whatever an interrupted run logged after its checkpoint.
+            self.writer = SummaryWriter(self.folder.resolve(), purge_step=self.first_step + 1, flush_secs=2)
+            self.resources.callback(self.writer.close)
+            self.resources = self.resources.pop_all()
+        self.stopped, self.returns = False, deque[float](maxlen=100)
+        self.start_time = self.show_time = time.perf_counter()
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        with self.resources:
+            if kind is not RunError:  # on the way to a NaN, the latest weights are suspect
+                self.save()
+        if not self.args.quiet:
+            print("\n" * sys.stdout.isatty() + f"The run is in {self.folder}")
+
+    def lock(self) -> None:
+        if sys.platform != "win32":
+            fcntl, descriptor = import_module("fcntl"), os.open(self.folder, os.O_RDONLY)
+            self.resources.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # some network file systems have no locks, which must not stop us
+                is_held = isinstance(error, BlockingIOError)
+                require(not is_held, f"another process is still training in {self.folder}")
+
+    def write_first_files(self) -> None:
+        libraries = {"torch", "gymnasium", "numpy", "tensorboard", "tyro", "mujoco", "ale_py"}
+        versions = {name: metadata.version(name) for name in sorted(libraries & set(sys.modules))}
+        record = {"source": self.source, "versions": {"python": sys.version.split()[0]} | versions}
+        files: dict[str, Any] = {self.source: SOURCE.encode(), "config.json": self.settings | record}
+        if not self.args.resume:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.lock()
+            files["episodes.csv"] = b"global_step,return,length\n"
+            is_taken = any((self.folder / name).exists() for name in [*files, "checkpoint.pt"])
+            require(not is_taken, f"{self.folder} already holds a run: use --resume, or another --run-dir")
+        self.save()
+        for name, content in files.items():
+            write_atomically(self.folder / name, content)
+
+    def record(self, diagnostics: dict[str, float]) -> None:
+        """Log one update and its episodes. Save, call back and show progress, as each is due."""
+        step, now, episodes = self.envs.steps, time.perf_counter(), self.envs.finished
+        weights = [weight.detach().sum().item() for weight in self.policy.parameters()]
+        check_finite([*diagnostics.values(), *weights], "the loss or its gradient", step)
+        speed = (step - self.first_step) / (now - self.start_time)
+        metrics = {"charts/learning_rate": self.optimizer.param_groups[0]["lr"], "charts/SPS": speed}
+        metrics |= {f"losses/{name}": value for name, value in diagnostics.items()}
+        with self.watch(metrics), (self.folder / "episodes.csv").open("a", buffering=1) as file:
+            for tag, value in metrics.items():
+                self.writer.add_scalar(tag, value, step)
+            for last_step, score, length, *_ in episodes:
+                file.write(f"{last_step},{score},{length}\n")
+                self.writer.add_scalar("charts/episodic_return", score, last_step)
+                self.writer.add_scalar("charts/episodic_length", length, last_step)
+                self.returns.append(score)
+            self.take_snapshot(step)
+        if now - self.save_time >= self.args.checkpoint_every:
+            with suppress(PermissionError):  # Windows cannot replace a file that is open: try again later
+                self.save()
+        if self.callback:
+            means = np.mean([episode[1:3] for episode in episodes], 0).tolist() if episodes else []
+            metrics |= zip(["charts/episodic_return", "charts/episodic_length"], means, strict=False)
+            with torch.random.fork_rng(devices=[]):  # so that trying the policy does not change the training
+                self.stopped |= bool(self.callback(step, metrics, deepcopy(self.policy)))
+        episodes.clear()
+        if not self.args.quiet and (now >= self.show_time or step >= self.budget):
+            self.show_time = now + (0.2 if sys.stdout.isatty() else 10)
+            self.show_progress(step, speed, diagnostics)
+
+    def show_progress(self, step: int, speed: float, diagnostics: dict[str, float]) -> None:
+        time_left = timedelta(seconds=round(max(self.budget - step, 0) / speed))
+        score = f"{np.mean(self.returns):.4g}" if self.returns else "-"
+        line = f"{min(step / self.budget, 1):4.0%}  {time_left} left  return {score}  {speed:.0f} steps/s"
+        line += f"  approx-KL {diagnostics['approx_kl']:.2g}  clip {diagnostics['clipfrac']:.2f}"
+        print(f"\r{line:79.79}" if sys.stdout.isatty() else f"{line}\n", end="", flush=True)
+
+    def take_snapshot(self, step: int) -> None:
+        """Serialize the state between updates, so that an interrupt at any moment has a whole one to save."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = float(group["lr"])  # a schedule's NumPy number could not be loaded again
+        with torch.random.fork_rng(devices=[]):
+            obs = torch.tensor(np.array(self.envs.recent_obs))
+            noise = self.policy.agent.draw_noise(len(obs)).detach()
+        normalizers = {"obs": self.policy.moments, "return": self.envs.return_moments}
+        record = {"format_version": FORMAT_VERSION, "script": SCRIPT, "source": self.source}
+        record |= {"args": self.settings, "spaces": self.envs.spaces, "global_step": step}
+        record |= {"agent": self.policy.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
+        record["normalizers"] = {name: moments.state_dict() for name, moments in normalizers.items()}
+        record["extra_state"] = {name: part.state_dict() for name, part in self.extra_state.items()}
+        record |= {"rng": torch.get_rng_state(), "samples": (obs, noise, self.policy.answer(obs, noise))}
+        torch.save(record, content := io.BytesIO())
+        self.snapshot = content.getvalue()
+
+    def save(self) -> None:
+        torch.load(io.BytesIO(self.snapshot), weights_only=True)  # better none than one that cannot be loaded
+        write_atomically(self.folder / "checkpoint.pt", self.snapshot)
+        self.save_time = time.perf_counter()
+
+    def finish(self) -> Policy:
+        if not self.envs.lone or self.args.capture_video:
+            self.envs.close()  # first, since some simulators allow only one live instance
+        if self.args.eval_episodes:
+            result = measure(self.policy, self.args, self.envs.steps, env=self.envs.lone)
+            write_atomically(self.folder / "eval.json", result)
+        return self.policy
 
 
-def _write_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> None:
-    content = io.BytesIO()
+def play_round(policy: Policy, envs: SeparateEnvs | BatchedEnvs, seeds: list[int], args: Args) -> tuple:
+    """Each env's first episode, since the first to finish would favour short ones. Also counts those cut."""
+    rows = envs.reset(seeds[:1])
+    scores, playing = np.zeros(len(rows)), np.arange(len(rows)) < len(seeds)
+    policy.reset()
+    for _ in range(max(10_000, time_limit(envs.envs[0], args))):
+        real = playing & ~envs.filler
+        rows, rewards, terminated, truncated, _ = envs.step(policy.pick(rows, args.deterministic))
+        scores[real] += rewards[real]
+        playing &= ~(terminated | truncated)
+        if not playing.any():
+            break
+    policy.reset()
+    return scores[: len(seeds)], int(playing.sum())
+
+
+def measure(policy: Policy, args: Args, step: int, seeds: Any = None, env: Any = None) -> dict[str, Any]:
+    """Play --eval-episodes episodes, in `env` or a new one. One with no time limit is cut at 10,000 steps."""
+    seed_everything(args.seed)
+    seeds, returns, cut = seeds or hash_seeds([args.seed], args.eval_episodes, 1), list[float](), 0
+    with ExitStack() as stack:
+        if env is None:
+            env = extras().filmed_env(args, step) if args.capture_video else make_env(args)
+            stack.callback(close_env, env)
+        envs = BatchedEnvs(env, args) if args.batched else SeparateEnvs([env], args, resets=False)
+        while len(returns) < len(seeds):
+            scores, unfinished = play_round(policy, envs, seeds[len(returns) :], args)
+            returns += check_finite(scores, "an evaluation's reward", step).tolist()
+            cut += unfinished
+    mean, std = np.mean(returns).item(), np.std(returns).item()
+    if cut:
+        print(CUT_NOTE, file=sys.stderr)
+    if not args.quiet:
+        print(f"Evaluation: return {mean:.5g} +/- {std:.3g} over {len(returns)} episodes")
+    result = {"mean_return": mean, "std_return": std, "returns": returns, "cut_episodes": cut}
+    return result | {"global_step": step, "deterministic": args.deterministic, "settings": plain(args)}
+
+
+def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
+    path, checked = Path(run_dir, "checkpoint.pt"), io.BytesIO()
     try:
-        torch.save(checkpoint, content)
-        _unpack(content.getvalue())
-    except Exception as error:  # better no new checkpoint than one that cannot be loaded
-        advice = "keep only tensors, numbers, text, lists and dicts in each state_dict()"
-        raise RunError(f"the checkpoint could not be read back, so it was not saved: {advice}") from error
-    write_atomically(folder / "checkpoint.pt", content.getvalue())
-
-
-def _unpack(content: bytes) -> dict[str, Any]:
-    # torch.load checks no CRC, and zipfile does. Repacking lets torch see only bytes that passed.
-    checked = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(content)) as saved, zipfile.ZipFile(checked, "w") as repacked:
-        for name in saved.namelist():
-            repacked.writestr(name, saved.read(name))
-    checked.seek(0)
-    return torch.load(checked, map_location="cpu", weights_only=True)
-
-
-def load_checkpoint(folder: str | Path) -> dict[str, Any]:
-    path, content = Path(folder) / "checkpoint.pt", b""
-    with suppress(OSError):
-        content = path.read_bytes() or b"empty"
-    if not content:
-        raise RunError(f"{folder} is not a run folder, which would hold a readable checkpoint.pt")
-    try:
-        checkpoint = _unpack(content)
+        with zipfile.ZipFile(path) as saved, zipfile.ZipFile(checked, "w") as repacked:
+            for name in saved.namelist():  # zipfile checks each part's CRC, and torch would check none
+                repacked.writestr(name, saved.read(name))
+        checkpoint = torch.load(io.BytesIO(checked.getvalue()), map_location="cpu", weights_only=True)
         version, script = int(checkpoint["format_version"]), checkpoint["script"]
     except Exception as error:  # damaged files raise errors of every type
-        raise RunError(f"{path} is truncated, damaged or not a checkpoint of this project") from error
-    if version > FORMAT_VERSION:
-        raise RunError(f"{path} has format {version}, newer than this script's {FORMAT_VERSION}: upgrade it")
-    if script != SCRIPT:
-        raise RunError(f"{path} was written by {script}.py, and this is {SCRIPT}.py")
-    needed = {"args", "global_step", "agent", "optimizer", "normalizers", "rng"}
-    if missing := needed.union(["spaces", "extra_state"] if version > 1 else []) - set(checkpoint):
-        raise RunError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}")
+        fault = "truncated, damaged or not a checkpoint of this project" if path.exists() else "missing"
+        raise RunError(f"{path} is {fault}") from error
+    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than this script's: upgrade it")
+    require(script == SCRIPT, f"{path} was written by {script}.py, and this is {SCRIPT}.py")
     return checkpoint
 
 
-def restore(checkpoint: dict[str, Any], agent: Agent, normalizers: dict[str, Any]) -> None:
-    saved = {name: tuple(tensor.shape) for name, tensor in checkpoint["agent"].items()}
-    needed = {name: tuple(tensor.shape) for name, tensor in agent.state_dict().items()}
-    misfits = [name for name in saved | needed if saved.get(name) != needed.get(name)][:3]
-    if misfits:
-        shapes = "; ".join(f"{n} is {saved.get(n, 'absent')}, needs {needed.get(n, 'none')}" for n in misfits)
-        raise RunError(f"the saved weights' shapes do not fit this env and network: {shapes}")
-    agent.load_state_dict(checkpoint["agent"])
-    for name, moments in normalizers.items():
-        moments.load_state_dict(checkpoint["normalizers"][name])
-
-
-def cloned(state: Any) -> Any:
-    """Like deepcopy for nested tensors, but cheap enough for every update, and free of NumPy's numbers."""
-    if isinstance(state, Tensor):
-        return state.clone()
-    if isinstance(state, dict):
-        return {key: cloned(value) for key, value in state.items()}
-    if type(state) in (list, tuple):
-        return type(state)(map(cloned, state))
-    return state.item() if isinstance(state, np.generic) else state
-
-
-def create_folder(args: Args) -> Path:
-    """Claim a folder that no other run has, even one started in the same instant."""
-    labels = [re.sub(r"[^\w.-]", "-", label, flags=re.ASCII)[:60] for label in (args.env_id, args.exp_name)]
-    stem = "__".join([*labels, str(args.seed), time.strftime("%Y%m%d-%H%M%S")])
-    for attempt in count(1):
-        folder = Path(args.run_dir or Path("runs", stem if attempt == 1 else f"{stem}-{attempt}"))
-        with writing_to(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            files = [folder / name for name in ("config.json", "checkpoint.pt", "episodes.csv")]
-            if not any(file.exists() and file.stat().st_size for file in files):
-                with suppress(FileExistsError):  # an empty config is from a run that never saved
-                    files[0].touch(exist_ok=bool(args.run_dir))
-                    break
-        if args.run_dir:
-            raise RunError(f"{folder} already holds a run: continue it with --resume, or change --run-dir")
-    return folder
-
-
-def _lock(folder: Path, resources: ExitStack) -> None:
-    """Keep a second writer out. The lock is on the folder, since an editor may replace any file in it."""
-    if sys.platform != "win32":
-        fcntl, descriptor = import_module("fcntl"), os.open(folder, os.O_RDONLY)
-        resources.callback(os.close, descriptor)
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RunError(f"another process is still training in {folder}") from None
-
-
-def _tidy_log(path: Path, step: float) -> bytes:
-    """A log's rows up to `step` in our own form, however a spreadsheet or an editor has saved them."""
-    columns, kept = _LOG_COLUMNS.get(path.name, _LOG_COLUMNS["episodes.csv"]), []
-    try:
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
-        lines = [line for line in text.splitlines() if re.search(r"\w", line)] or [",".join(columns)]
-        top = next((i for i, line in enumerate(lines) if all(name in line.lower() for name in columns)), None)
-        if top is None:
-            raise ValueError(f"no line names the columns {', '.join(columns)}")
-        delimiter = csv.Sniffer().sniff(lines[top], ",;\t|").delimiter
-        table = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
-        names = [name.lower() for name in table[top]]
-        order = [names.index(name) for name in columns]
-        order += [i for i in range(len(names)) if i not in order]  # columns that someone added stay
-        for i, row in enumerate(table):
-            cells = [row[j] if j < len(row) else "" for j in order]
-            with suppress(ValueError):
-                whole = re.fullmatch(r"(\d+)(\.00?)?", cells[0])  # 2.000 could be two thousand
-                if whole and not any(row[len(names) :]) and all(map(math.isfinite, map(float, cells[:3]))):
-                    kept += [[int(whole[1]), *cells[1:]]] * (int(whole[1]) <= step)
-                    continue
-            is_half_written = i == len(table) - 1 and not text.endswith("\n") and not all(cells[:3])
-            if i > top and not is_half_written:  # above the header it is a title
-                raise ValueError(f"{delimiter.join(row)!r} is not a row of plain numbers, as in 1024,-7.5,9")
-    except (ValueError, csv.Error) as error:
-        raise RunError(f"cannot read {path}: {error}; repair it, and save it as UTF-8 CSV") from error
-    tidy = io.StringIO()
-    header = columns + [table[top][i] for i in order[3:]]
-    csv.writer(tidy, lineterminator="\n").writerows([header, *sorted(kept, key=itemgetter(0))])
-    return tidy.getvalue().encode()
-
-
-def open_episode_log(path: Path, step: float) -> io.BufferedRandom:
-    """Open a log for more rows, without those that came after `step`."""
-    write_atomically(path, _tidy_log(path, step))
-    return path.open("a+b")
-
-
-class _Log:
-    """A CSV file that grows, even if someone opens it and saves it again meanwhile."""
-
-    def __init__(self, path: Path, step: int) -> None:
-        self.path, self.file = path, open_episode_log(path, step)
-        self.as_left = self._stamp()
-
-    def _stamp(self) -> tuple:
-        return attrgetter("st_ino", "st_size", "st_mtime_ns")(self.path.stat()) if self.path.exists() else ()
-
-    def append(self, rows: Sequence[tuple]) -> None:
-        if self._stamp() != self.as_left:
-            self.file.close()
-            try:
-                self.file = open_episode_log(self.path, math.inf)
-            except RunError as error:
-                self.file = self.path.open("a+b")
-                self.file.write(b"\n")
-                notify(f"{error}; new rows go at its end")
-        self.file.write("".join(",".join(map(str, row)) + "\n" for row in rows).encode())
-        self.file.flush()
-        self.as_left = self._stamp()
-
-    def close(self) -> None:
-        self.file.close()
-
-
-class _EventFile(RecordWriter):
-    """Writes charts at once. TensorBoard's own thread is slower, and could not report a full disk to us."""
-
-    def add_event(self, event: Any) -> None:
-        self.write(event.SerializeToString())
-
-    def get_logdir(self) -> str:
-        return os.path.dirname(self._writer.name)
-
-
-def _open_charts(folder: Path, step: int) -> SummaryWriter:
-    while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
-        time.sleep(0.05)  # TensorBoard orders its files by the second in their names
-    older = set(folder.glob("events.*"))
-    # purge_step hides whatever an interrupted run logged after its checkpoint.
-    writer: Any = SummaryWriter(str(folder.resolve()), purge_step=step + 1)
-    writer.file_writer.event_writer.close()
-    (path,) = set(folder.glob("events.*")) - older
-    writer.file_writer.event_writer = _EventFile(path.open("ab"))
-    return writer
-
-
-def start_wandb(args: Args) -> Any:
-    try:
-        wandb = import_module("wandb")
-        wandb.init  # noqa: B018 (a folder of old logs named wandb imports too)
-    except (ImportError, AttributeError) as error:
-        raise RunError("--track needs Weights & Biases: pip install wandb") from error
-    try:
-        names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.wandb_group}
-        tracker = wandb.init(**names, config=plain(args))
-    except wandb.Error as error:
-        raise RunError(f"--track: {error}") from error
-    tracker.define_metric("*", step_metric="global_step")
-    return tracker
-
-
-class Progress:
-    """One line that rewrites itself on a terminal, or a new line every ten seconds in a log."""
-
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
-        self.live = sys.stdout.isatty()
-        self.recent_returns: deque[float] = deque(maxlen=100)
-        self.next_time = 0.0
-
-    def show(self, step: int, speed: float, diagnostics: dict[str, float]) -> None:
-        if time.monotonic() < self.next_time and step < self.budget:
-            return
-        self.next_time = time.monotonic() + (0.2 if self.live else 10)
-        time_left = timedelta(seconds=round(max(self.budget - step, 0) / speed))
-        score = _format_return(fmean(self.recent_returns)) if self.recent_returns else "-"
-        line = (
-            f"{min(step / self.budget, 1):4.0%}  {time_left} left  return {score}  {speed:.0f} steps/s  "
-            f"approx-KL {diagnostics['approx_kl']:.2g}  clip {diagnostics['clipfrac']:.2f}"
-        )
-        width = shutil.get_terminal_size().columns - 1
-        _say(f"\r{line:{width}.{width}}" if self.live else line, end="" if self.live else "\n")
-
-    def close(self) -> None:
-        if self.live and self.next_time:
-            self.next_time = 0.0
-            _say("")
-
-
-class Run:
-    """A run's folder. Entering restores any saved state; leaving, even by Ctrl-C, saves."""
-
-    def __init__(
-        self,
-        args: Args,
-        budget: int,
-        agent: Agent,
-        optimizer: torch.optim.Optimizer,
-        envs: Envs,
-        callback: _Callback | None = None,
-        extra_state: dict[str, Any] | None = None,
-    ) -> None:
-        self.args, self.agent, self.optimizer, self.envs = args, agent, optimizer, envs
-        self.callback, self.extra_state = callback, extra_state or {}
-        self._restore()
-        self._start(budget)
-
-    def _restore(self) -> dict[str, Any]:
-        """Take up what --resume or --init-from names, and return its checkpoint."""
-        args, source = self.args, self.args.resume or self.args.init_from
-        self.settings, self.first_step = plain(args), 0
-        if not source:
-            return {}
-        checkpoint = load_checkpoint(source)
-        restore(checkpoint, self.agent, self.envs.normalizers)
-        _check_spaces(checkpoint, self.envs.spaces, args)
-        saved = checkpoint.get("extra_state", {})
-        if args.resume and (unmatched := ", ".join(sorted(saved.keys() ^ self.extra_state.keys()))):
-            advice = "resume with the script that wrote it, or use --init-from"
-            raise RunError(f"cannot restore {unmatched}, which only one of run and script has: {advice}")
-        for name, part in self.extra_state.items():
-            if name in saved and (args.resume or not isinstance(part, torch.optim.Optimizer)):
-                part.load_state_dict(saved[name])
-        if args.resume:
-            self.first_step = checkpoint["global_step"]
-            self.settings["init_from"] = checkpoint["args"].get("init_from")  # where the run came from
-            if args.total_timesteps < min(self.first_step, checkpoint["args"]["total_timesteps"]):
-                raise RunError(f"--total-timesteps is less than the {self.first_step} steps already taken")
-            self.optimizer.load_state_dict(checkpoint["optimizer"])
-            seed_everything(*_hash_seeds([args.seed, self.first_step], 1, stream=4))  # no stream is replayed
-            torch.set_rng_state(checkpoint["rng"])
-        return checkpoint
-
-    def _start(self, budget: int) -> None:
-        self.budget, self.progress, self.stopped = budget, Progress(budget), False
-        self._noted: set[str] = set()
-        self._unsaved_best: tuple[dict[str, Any], dict[str, Any]] | None = None
-        if budget <= self.first_step:
-            self._note("the run has used its budget; a larger --total-timesteps extends it")
-        if self.args.eval_every > budget:
-            self._note("--eval-every is more than the budget, so there will be no best/")
-        if any(re.search("Dropout|BatchNorm", type(layer).__name__) for layer in self.agent.modules()):
-            self._note("dropout and batch norm stay in eval mode, or the ratio would move with no update")
-        if self.args.compile:
-            _hurry_adam(self.optimizer)
-        self.take_snapshot(self.first_step)
-        self.envs.start(self.first_step)
-
-    def _note(self, message: str) -> None:
-        if message not in self._noted:
-            self._noted.add(message)
-            notify(message)
-
-    def __enter__(self) -> Self:
-        args, step = self.args, self.first_step
-        with ExitStack() as stack:
-            self.tracker: Any = start_wandb(args) if args.track else None
-            if self.tracker:
-                stack.push(lambda _, error, __: self.tracker.finish(exit_code=int(error is not None)))
-            self.folder = Path(args.resume) if args.resume else create_folder(args)
-            if self.tracker:
-                self.tracker.name = self.folder.resolve().name
-            with writing_to(self.folder):
-                _lock(self.folder, stack)
-                self._open_files(stack)
-            if not args.quiet:
-                _say(f"Training on {args.env_id} from step {step}, in {self.folder}")
-            self.resources = stack.pop_all()
-        self.start_time = time.perf_counter()
-        return self
-
-    def _open_files(self, stack: ExitStack) -> None:
-        folder, step, best = self.folder, self.first_step, self.folder / "best"
-        names = [name for name in _LOG_COLUMNS if name == "episodes.csv" or (folder / name).exists()]
-        for name in names:  # whatever can be refused comes before whatever is changed
-            _tidy_log(folder / name, step)
-        has_best = self.args.resume and (best / "checkpoint.pt").exists()
-        self.best_return = load_checkpoint(best).get("mean_return", -math.inf) if has_best else -math.inf
-        try:
-            _write_checkpoint(folder, self.snapshot)
-        except RunError:
-            if not self.args.resume:  # leave nothing that would be taken for a run
-                (folder / "config.json").unlink()
-                with suppress(OSError):
-                    folder.rmdir()
-            raise
-        self.saved_step, self.saved_time = step, time.monotonic()
-        _write_json(folder / "config.json", self.settings | {"versions": library_versions()})
-        names = list(_LOG_COLUMNS) if self.args.eval_every else names
-        self._logs = {name: stack.enter_context(closing(_Log(folder / name, step))) for name in names}
-        self.writer = stack.enter_context(_open_charts(folder, step))
-
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        with suppress(OSError), ExitStack() as stack:  # a full disk has been reported already
-            stack.callback(self._say_goodbye, error)
-            stack.push(lambda _, late, __: self.resources.__exit__(None, late or error, None) and False)
-            if type(error) is not RunError:  # on the way to a NaN, the latest weights are suspect
-                self.save()
-
-    def _say_goodbye(self, error: BaseException | None) -> None:
-        self.progress.close()
-        if not (self.folder / "checkpoint.pt").exists():
-            return
-        if not self.args.quiet:
-            _say(f"The run is in {self.folder}, with a checkpoint of step {self.saved_step}")
-        if error is not None and type(error) is not RunError:
-            words = [sys.executable, globals().get("__file__", f"{SCRIPT}.py")]
-            words += ["--resume", ("./" if str(self.folder).startswith("-") else "") + str(self.folder)]
-            if ":" in self.args.env_id:  # code that only the user can vouch for
-                words += ["--env-id", self.args.env_id]
-            if wrappers := self.settings.get("wrappers"):
-                words += ["--wrappers", *wrappers]
-            command = (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(words)
-            _say(f"To continue: {command}")
-
-    def record(self, diagnostics: dict[str, float]) -> None:
-        """Log one update and its episodes. Evaluate, call back and save, as each is due."""
-        step, last_step = self.envs.steps, self.snapshot["global_step"]
-        for name, value in diagnostics.items():
-            check_finite(value, f"the update's {name}", step)
-        weights = torch.stack([parameter.detach().sum() for parameter in self.agent.parameters()])
-        check_finite(weights.tolist(), "the loss's gradient", step)
-        for notice in self.envs._advise(diagnostics):
-            self._note(notice)
-
-        speed = (step - self.first_step) / (time.perf_counter() - self.start_time)
-        metrics = {"charts/learning_rate": self.optimizer.param_groups[0]["lr"], "charts/SPS": speed}
-        metrics |= {f"losses/{name}": value for name, value in diagnostics.items()}
-        with writing_to(self.folder):
-            episode_means = self._log_episodes()
-            self.log(step, metrics)
-            self.writer.flush()
-        self.take_snapshot(step)
-        if (every := self.args.eval_every) and step // every > last_step // every:
-            metrics |= self._evaluate(step)
-        if self._unsaved_best or time.monotonic() - self.saved_time >= self.args.checkpoint_every:
-            self.save(must_succeed=False)
-        if self.callback:
-            with torch.random.fork_rng(devices=[]):  # so that trying the policy does not change the training
-                policy = Policy(self.args, self.snapshot, with_env=False)
-                self.stopped |= bool(self.callback(step, metrics | episode_means, policy))
-        if not self.args.quiet:
-            self.progress.show(step, speed, diagnostics)
-
-    def _log_episodes(self) -> dict[str, float]:
-        """Returns the mean of each chart over these episodes."""
-        charts = defaultdict(list)
-        self._logs["episodes.csv"].append(self.envs.finished)
-        for end, score, length in self.envs.finished:
-            scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
-            for key, value in self.envs.last_infos.pop(end, {}).items():
-                if math.isfinite(value):
-                    scalars[f"info/{key}"] = value
-                else:
-                    self._note(f"--log-info {key}: an episode's last info has no such number")
-            self.log(end, scalars)
-            self.progress.recent_returns.append(score)
-            for tag, value in scalars.items():
-                charts[tag].append(value)
-        self.envs.finished.clear()
-        return {tag: fmean(values) for tag, values in charts.items()}
-
-    def _evaluate(self, step: int) -> dict[str, float]:
-        with torch.random.fork_rng(devices=[]), ExitStack() as undo:  # training must not notice
-            undo.callback(np.random.set_state, np.random.get_state())
-            undo.callback(random.setstate, random.getstate())
-            result = _measure(Policy(self.args, self.snapshot, with_env=False), self.snapshot, self.args)
-        mean, goal = result["mean_return"], self.args.stop_at_return
-        metrics = {"eval/mean_return": mean, "eval/std_return": result["std_return"]}
-        with writing_to(self.folder):
-            self._logs["evaluations.csv"].append([(step, *metrics.values())])
-            self.log(step, metrics)
-            self.writer.flush()
-        if mean > self.best_return:
-            self.best_return, self._unsaved_best = mean, (self.snapshot | {"mean_return": mean}, result)
-        if goal is not None and mean >= goal:
-            self.stopped = True
-            if not self.args.quiet:
-                self.progress.close()
-                _say(f"Stopping at step {step}, where the evaluation's return is {_format_return(mean)}")
-        return metrics
-
-    def log(self, step: int, scalars: dict[str, float]) -> None:
-        values = [Summary.Value(tag=tag, simple_value=float(value)) for tag, value in scalars.items()]
-        self.writer.file_writer.add_summary(Summary(value=values), step)  # one record is cheaper than many
-        if self.tracker:
-            self.tracker.log(scalars | {"global_step": step})
-
-    def take_snapshot(self, step: int) -> None:
-        """Copy the state between updates, so that an interrupt at any moment has a whole one to save."""
-        self.snapshot: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "script": SCRIPT,
-            "args": self.settings,
-            "spaces": self.envs.spaces,
-            "global_step": step,
-            "agent": cloned(self.agent.state_dict()),
-            "optimizer": cloned(self.optimizer.state_dict()),
-            "normalizers": {name: moments.state_dict() for name, moments in self.envs.normalizers.items()},
-            "extra_state": {name: cloned(part.state_dict()) for name, part in self.extra_state.items()},
-            "rng": torch.get_rng_state(),
-        }
-
-    def save(self, must_succeed: bool = True) -> None:
-        """Windows cannot replace a file that another program has open. That passes, so try again later."""
-        for attempts_left in reversed(range(20 if must_succeed else 1)):
-            try:
-                _write_checkpoint(self.folder, self.snapshot)
-                self.saved_step, self.saved_time = self.snapshot["global_step"], time.monotonic()
-                if self._unsaved_best:
-                    self._save_best(*self._unsaved_best)
-                return
-            except RunError as error:
-                if not isinstance(error.__cause__, PermissionError) or (must_succeed and not attempts_left):
-                    raise
-                self._note(f"{error}; trying again later")
-                time.sleep(0.5 if attempts_left else 0)
-
-    def _save_best(self, checkpoint: dict[str, Any], result: dict[str, Any]) -> None:
-        best = self.folder / "best"
-        with writing_to(best):
-            best.mkdir(exist_ok=True)
-        _write_checkpoint(best, checkpoint)
-        _write_json(best / "config.json", self.settings | {"versions": library_versions()})
-        _write_json(best / "eval.json", result)
-        self._unsaved_best = None
-
-
-def library_versions() -> dict[str, str]:
-    versions = {"python": sys.version.split()[0]}
-    for name in ("torch", "gymnasium", "numpy", "tensorboard", "tyro", "mujoco", "ale-py"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
-
-
 def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
-    """The policy saved in a run's folder. Only format 1 needs the env, to learn its spaces."""
-    checkpoint = load_checkpoint(run_dir)
-    args, needs_env = replace(to_args(checkpoint["args"]), device=device), not checkpoint.get("spaces")
-    if needs_env:
-        _check_saved_code(args, _ENV_SETTINGS, Path(run_dir))
+    """The policy saved in a run's folder, if this code computes the same function as the code that ran."""
+    saved = load_checkpoint(run_dir)
+    package = extras(needed_for="an older run" if saved["format_version"] < FORMAT_VERSION else "")
+    known = {name: value for name, value in saved["args"].items() if name in vars(Args())}
+    args = replace(package.reopen(saved, run_dir) if package else Args(**known), device=device)
     with torch.random.fork_rng(devices=[]):  # building a network must not disturb the caller's stream
-        return Policy(args, checkpoint, with_env=needs_env)
+        policy = Policy(build(**saved["spaces"]["observation"]), build(**saved["spaces"]["action"]), args)
+    with suppress(RuntimeError):  # the weights do not fit
+        policy.agent.load_state_dict(saved["agent"])
+        policy.moments.load_state_dict(saved["normalizers"]["obs"])
+        if not saved["samples"] or policy.agrees_with(*saved["samples"]):  # older runs have none
+            return policy
+    original = Path(run_dir, saved["source"]) if saved["source"] else "the script that wrote it"
+    raise RunError(f"this code computes another policy than the one saved in {run_dir}: use {original}")
 
 
 def evaluate(run_dir: str | Path, **settings: Any) -> Policy:
     """What --eval does, as in `evaluate("runs/mine", eval_episodes=100)`. Returns the policy."""
-    with _prepared(Args(eval=str(run_dir), **settings), training=False) as args:
-        return score_run(run_dir, args)
+    return extras(needed_for="--eval").evaluate(Args(eval=str(run_dir), **settings))
 
 
-@_random_streams_to_ourselves()
-def score_run(run_dir: str | Path, args: Args) -> Policy:
-    """Play episodes with the saved policy, write down the result, and return the policy."""
-    checkpoint = load_checkpoint(run_dir)
-    policy = Policy(args, checkpoint)
-    if args.eval_episodes == 0:
-        return policy
-    video = Path(run_dir, "videos", f"eval-{checkpoint['global_step']}.mp4") if args.capture_video else None
-    result = _measure(policy, checkpoint, args, video)
-    # A score on another env must not pass for the run's own.
-    _write_json(Path(run_dir, "eval.json" if _is_own_env(checkpoint, args) else "eval-other.json"), result)
-    if not args.quiet:
-        mean, std = (_format_return(result[name]) for name in ("mean_return", "std_return"))
-        where = f"Video: {video}\n" if video else ""
-        episodes = "1 episode" if args.eval_episodes == 1 else f"{args.eval_episodes} episodes"
-        _say(f"{where}Evaluation: return {mean} +/- {std} over {episodes}")
-    return policy
-
-
-def _measure(
-    policy: Policy, checkpoint: dict[str, Any], args: Args, video: Path | None = None
-) -> dict[str, Any]:
-    seed_everything(args.seed)
-    bits = 32 if checkpoint["format_version"] == 1 else 31  # so that an old evaluation repeats
-    seeds, step = _hash_seeds([args.seed], args.eval_episodes, stream=1, bits=bits), checkpoint["global_step"]
-    returns = play_episodes(policy, [seeds.pop(0)], args, video) if video else []
-    returns += play_episodes(policy, seeds, args) if seeds else []
-    check_finite(returns, "an evaluation reward", step)
-    result = {
-        "mean_return": float(np.mean(returns)),
-        "std_return": float(np.std(returns)),
-        "returns": returns,
-    }
-    return result | {"global_step": step, "deterministic": args.deterministic, "settings": plain(args)}
-
-
-def _parse_value(text: str) -> Any:
-    """A value of --env-kwargs: a number, JSON, true, false or None in any case, or else text."""
-    words = {"true": True, "false": False, "none": None, "null": None}
-    if text.lower() in words and text != "none":  # many envs have a mode that is called none
-        return words[text.lower()]
+def parse_value(texts: list[str]) -> Any:
+    """A value of --env-kwargs: a number, JSON, true or false in any case, None, or else text."""
     for parse in (int, float, json.loads):
         with suppress(ValueError):
-            return parse(text)
-    if text.startswith(("[", "{")):
-        notify(f"{text} is not JSON, so the env gets it as text")
-    return text
+            return parse(texts[0])
+    return {"true": True, "false": False}.get(texts[0].lower(), None if texts == ["None"] else texts[0])
 
 
 def parse_args(words: list[str]) -> Args:
     short_forms = {"--cuda": "--device=cuda", "--no-cuda": "--device=cpu", "--no_cuda": "--device=cpu"}
     words = [short_forms.get(word, word) for word in words]
-    flags = [re.split("[=.]", word)[0].replace("_", "-") for word in words]
-    for name in ("--env-kwargs", "--wrappers", "--log-info"):
-        if flags.count(name) > 1:  # tyro would keep only the last
-            sys.exit(f"error: give {name} once, followed by all its values")
-    value = tyro.constructors.PrimitiveConstructorSpec(
-        1, "VALUE", lambda texts: _parse_value(texts[0]), lambda _: True, lambda value: [json.dumps(value)]
-    )
-    registry = tyro.constructors.ConstructorRegistry()
+    require(words.count("--env-kwargs") + words.count("--env_kwargs") < 2, "give --env-kwargs once only")
+    value = PrimitiveConstructorSpec(1, "VALUE", parse_value, lambda _: True, lambda x: [str(x)])
+    registry = ConstructorRegistry()
     registry.primitive_rule(lambda annotation: value if annotation.type is Any else None)
-    args, defaults = tyro.cli(Args, args=words, description=__doc__, registry=registry), vars(Args())
-    given = {name for name, value in vars(args).items() if flag(name) in flags or value != defaults[name]}
-    given |= {name for name, value in vars(args).items() if value is False and flag(f"no_{name}") in flags}
-    object.__setattr__(args, "_given", frozenset(given))
-    return args
+    args = tyro.cli(Args, args=words, description=__doc__, registry=registry)
+    return package.note_given(args, words) if (package := extras()) else args
 
 
-def _on_stop_signals(handler: Any) -> None:
-    """Ctrl-C, a scheduler's SIGTERM, and a closed terminal unless nohup said to ignore that."""
+def on_stop_signals(handler: Any) -> None:
     signal.signal(signal.SIGINT, handler)
     signal.signal(signal.SIGTERM, handler)
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, handler)
 
 
-def stop(signal_number: int, _frame: object) -> NoReturn:
-    _on_stop_signals(signal.SIG_IGN)  # a second signal must not cut the save short
-    raise SystemExit(128 + signal_number)
+def stop(signal_number: int, _frame: object) -> None:
+    on_stop_signals(signal.SIG_IGN)  # a second signal must not cut the save short
+    sys.exit(128 + signal_number)
 
 
 def main() -> None:
-    args = parse_args(sys.argv[1:])
-    _on_stop_signals(stop)
+    on_stop_signals(stop)
     try:
-        if args.eval is None:
-            train(args)
-        else:
-            score_run(args.eval, prepare(args, training=False))
-    except (RunError, MemoryError, torch.OutOfMemoryError) as error:
-        sys.exit("error: " + " ".join(str(error).splitlines()))
+        args = parse_args(sys.argv[1:])
+        train(args) if args.eval is None else extras(needed_for="--eval").evaluate(args)
+    except (RunError, gym.error.Error, MemoryError) as error:
+        sys.exit(f"error: {error}")
 
 
-if __name__ == "__main__":
-    if "__file__" in globals():
-        main()
-    else:  # pasted into a notebook cell
-        print("Ready. In the next cell, try: policy = train(Args())")
+if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook, it only defines things
+    main()
