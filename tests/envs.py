@@ -316,10 +316,24 @@ class Cue(Probe):
         return obs, float(success), self.t == 3, False, {"is_success": success, "t": self.t}
 
 
+class Lonely(Bandit):
+    """Allows one live instance, as a simulator with one licence does."""
+
+    is_alive = False
+
+    def __init__(self, continuous=False):
+        assert not Lonely.is_alive, "another instance is open"
+        super().__init__(continuous)
+        Lonely.is_alive = True
+
+    def close(self):
+        Lonely.is_alive = False
+
+
 def make_bandit(prize=1.0):
     return Bandit(prize=prize)
 
 
 LIMITS = {Chain: 5, FiveSteps: 5, Bandit: 1, Noise: 8, Faulty: 10, OldApi: 10, GlobalNoise: 4, Learner: 2}
-for probe in (Probe, Target, Sees, Replay, TwoSteps, Sloppy, Square, Shows, Cue, *LIMITS):
+for probe in (Probe, Target, Sees, Replay, TwoSteps, Sloppy, Square, Shows, Cue, Lonely, *LIMITS):
     gym.register(f"{probe.__name__}-v0", probe, max_episode_steps=LIMITS.get(probe))

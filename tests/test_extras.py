@@ -11,7 +11,7 @@ import wandb
 import ppo
 import ppo_atari
 import ppo_continuous
-from helpers import Command, each, flags, logged, train
+from helpers import Command, each, flags, logged, spy, train
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
@@ -42,14 +42,30 @@ def test_track_mirrors_the_logs_to_wandb():
     assert str(logged("losses/entropy")[-1]).encode()[:7] in content
 
 
-def test_wandb_is_told_of_a_crash(monkeypatch):
-    for name, value in OFFLINE.items():
+@pytest.fixture
+def offline(monkeypatch):
+    for name, value in (OFFLINE | {"HOME": str(Path.cwd())}).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setenv("HOME", str(Path.cwd()))
+    yield
+    wandb.teardown()
+
+
+def test_the_users_own_wandb_run_is_untouched_and_a_resume_continues_ours(offline, monkeypatch):
+    with wandb.init(name="mine") as theirs:
+        starts = spy(monkeypatch, wandb, "init")
+        train(ppo, track=True)
+        ppo.train(ppo.Args(resume="run", total_timesteps=256, track=True))
+        ppo.train(ppo.Args(init_from="run", track=True, eval_episodes=0))
+        first, resumed, new = [run.id for _, run in starts]
+        assert theirs.id != first == resumed != new
+        theirs.log({"still": 1})  # which a finished run refuses
+        assert wandb.run is theirs and theirs.name == "mine"
+
+
+def test_wandb_is_told_of_a_crash(offline, monkeypatch):
     endings, finish = [], wandb.Run.finish
     monkeypatch.setattr(wandb.Run, "finish", lambda run, exit_code: endings.append(exit_code) or finish(run))
     train(ppo, run_dir="fine", track=True)
     with pytest.raises(ZeroDivisionError):
         train(ppo, "Faulty", {"fault": "crash", "at": 40}, track=True)
-    wandb.teardown()
     assert endings == [0, 1]

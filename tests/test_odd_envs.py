@@ -23,6 +23,7 @@ from helpers import (
     each,
     episodes,
     flags,
+    read_json,
     run_with,
     saved_weights,
     spy,
@@ -206,3 +207,15 @@ def test_a_size_beyond_the_machine_is_refused(settings, cause):
     with pytest.raises(ppo.RunError, match=cause):
         train(ppo, **settings)
     assert os.listdir() == []
+
+
+def test_a_size_beyond_a_memory_limit_is_refused():
+    capped = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9,) * 2)"
+    Command(ppo, "--hidden-sizes", 12000, 12000, setup=capped).is_refused("12000 12000 needs", "4.0 GB")
+
+
+@each(*MLP)
+def test_a_simulator_that_allows_one_live_instance_trains_and_is_evaluated(script):
+    train(script, "Lonely", eval_episodes=1, **({} if script is reinforce else {"num_envs": 1}))
+    script.evaluate("run", eval_episodes=3)
+    assert len(read_json("run/eval.json")["returns"]) == 3 and not envs.Lonely.is_alive

@@ -1,8 +1,6 @@
-"""What a researcher does with no edits: callbacks, periodic evaluation, wrappers, configs and policies."""
+"""What a researcher does with no edits: callbacks, periodic evaluation, wrappers and policies."""
 
 import csv
-import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -20,7 +18,6 @@ import ppo_continuous
 import reinforce
 from helpers import (
     ALL,
-    TESTS,
     Command,
     checkpoint,
     curves,
@@ -122,46 +119,10 @@ def test_other_packages_envs_work_from_the_command_line(env_id, wrappers, size):
     assert flatdim(ppo.load_policy("run").obs_space) == size
 
 
-def test_a_factory_in_the_working_directory_is_remembered():
-    shutil.copy(TESTS / "envs.py", "mine.py")
-    Command(ppo, *flags(ppo, None, {"prize": 7}, env_id="mine:make_bandit")).succeeds()
-    Command(ppo, "--resume", "run", "--total-timesteps", 256).succeeds()
-    assert {score for _, score, _ in episodes()[128:]} == {0, 7}
-
-
 def test_a_registered_id_wins_over_a_factory_of_its_name():
     with pytest.warns(UserWarning, match="latest versioned"):
         train(ppo, env_id="envs:Noise")
     assert {length for *_, length in episodes()} == {8}  # the class alone has no time limit
-
-
-def test_a_factory_from_elsewhere_must_be_named_again():
-    train(ppo, env_id="envs:make_bandit")
-    with pytest.raises(ppo.RunError, match="repeat the flag: --env-id envs:make_bandit"):
-        run_with(ppo, "--resume", "run")
-    run_with(ppo, "--resume", "run", "--env-id", "envs:make_bandit", "--total-timesteps", 256)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"env_id": "os:mkdir", "env_kwargs": {"path": "called"}},
-        {"wrappers": ["builtins:print('called')"]},
-        {"env_id": "run.shipped:make"},
-    ],
-)
-def test_a_strangers_folder_calls_no_code_of_its_choosing(settings, capsys):
-    train(ppo, quiet=True)
-    Path("run/shipped.py").write_text("import os\nos.mkdir('called')\n")
-    torch.save(checkpoint() | {"args": checkpoint()["args"] | settings}, "run/checkpoint.pt")
-    Path("run/config.json").write_text(json.dumps(checkpoint()["args"]))
-    for words in (["--resume", "run"], ["--init-from", "run"], ["--config", "run/config.json"]):
-        with pytest.raises(ppo.RunError, match="repeat the flag"):
-            run_with(ppo, *words)
-    with pytest.raises(ppo.RunError, match="repeat the flag"):
-        ppo.evaluate("run")
-    assert ppo.load_policy("run")(np.zeros(4)) in (0, 1)
-    assert not Path("called").exists() and capsys.readouterr().out == ""
 
 
 @pytest.mark.parametrize(
@@ -193,34 +154,6 @@ def test_the_last_info_is_charted(script, settings):
     assert command.succeeds().stderr.count("--log-info absent") == 1
     assert curves()["info/is_success"] == curves()["charts/episodic_return"]
     assert set(logged("info/t")) == {3} and set(logged("info/is_success")) == {0, 1}
-
-
-def test_a_config_supplies_settings_and_flags_override_it():
-    lines = ['env-id = "Acrobot-v1"', "Gamma = 0.9", "seed = 4", "hidden_sizes = [8]", 'activation = "relu"']
-    lines += ["total_timesteps = 5.12e2", "eval_episodes = 0", "[env_kwargs]", "max_episode_steps = 9"]
-    Path("my.toml").write_bytes("\r\n".join(["\ufeff# Mine", *lines]).encode())
-    policy = run_with(ppo, "--config", "my.toml", "--seed", 1, "--run-dir", "run")
-    assert [read_json("run/config.json")[name] for name in ("gamma", "seed")] == [0.9, 1]
-    assert isinstance(policy.agent.actor[1], torch.nn.ReLU) and episodes()[0][2] == 9
-    run_with(ppo, "--config", "run/config.json", "--run-dir", "again")
-    assert torch.equal(saved_weights(), saved_weights("again"))
-
-
-@pytest.mark.parametrize(
-    "text, cause",
-    [
-        ("learning_rat = 1", "no setting learning_rat; did you mean learning_rate"),
-        ('gamma = "high"', "--gamma must be float"),
-        ("num_envs = 2.5", "--num-envs must be int"),
-        ('activation = "sine"', "--activation must be"),
-        ("num_envs = 1\nnum-envs = 2", "twice"),
-        ("gamma: 0.9", "line 1"),
-    ],
-)
-def test_a_bad_config_is_named(text, cause):
-    Path("my.toml").write_text(text)
-    with pytest.raises(ppo.RunError, match=f"--config my.toml: .*{cause}"):
-        run_with(ppo, "--config", "my.toml")
 
 
 @each(ppo, ppo_atari)

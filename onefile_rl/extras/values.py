@@ -45,7 +45,8 @@ def to_args(settings: dict[str, Any], kind: Any) -> Any:
         name, value = setting.name, settings.get(setting.name, setting.default)
         if setting.init and value is not setting.default:
             try:
-                values[name] = setting.default if value == setting.default else as_type(value, hints[name])
+                is_default = repr(value) == repr(setting.default)  # which need not be of the declared type
+                values[name] = value if is_default else as_type(value, hints[name])
             except (TypeError, ValueError, OverflowError) as error:
                 expected = inspect.formatannotation(hints[name])
                 raise CommandError(f"{flag(name)} must be {expected}, not {value!r}") from error
