@@ -36,6 +36,16 @@ class Script(Protocol):
     load_policy: Callable[..., Any]
 
 
+class GeneralScript(Script, Protocol):
+    """ppo_general.py also has these. Its `measure` takes an `env`, and its Envs has `lone` and `start`."""
+
+    open_env: Callable[[Any], tuple[Any, Any]]
+    close_env: Callable[[Any], None]
+    decide: Callable[[Any, Any], Any]
+    spaces_of: Callable[[Any], tuple[Any, Any]]
+    time_limit: Callable[[Any, Any], int]
+
+
 class Run(Protocol):
     args: Any
     budget: int

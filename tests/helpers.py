@@ -103,6 +103,7 @@ def rollout(script, *args, **kwargs):
     """A fresh agent and its first batch, made by the script's own functions."""
     with script.prepared(small_args(script, *args, **kwargs)) as args:
         envs, is_atari = script.Envs(args), script is ppo_atari
+        args = envs.args  # the general script decides some settings once it has seen the env
         policy = script.Policy(
             *([envs.num_actions] if is_atari else [envs.obs_space, envs.action_space]), args
         )
@@ -115,7 +116,7 @@ def rollout(script, *args, **kwargs):
         sizes = (
             [args.device]
             if is_atari
-            else [envs.blank if script is ppo_general else envs.obs_size, envs.action_size]
+            else [policy.blank if script is ppo_general else envs.obs_size, envs.action_size]
         )
         buffer = script.RolloutBuffer(args.num_steps, args.num_envs, *sizes)
         script.collect_rollout(agent, envs, buffer, args.device)

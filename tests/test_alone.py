@@ -54,7 +54,8 @@ def test_it_survives_ctrl_c_and_loads_its_policy(script):
     command.send(signal.SIGINT)
     assert command.wait().status == 130 and command.stderr == "" and checkpoint()["global_step"] > 0
     Path("use.py").write_text(
-        "import renamed\nprint(sum(w.sum().item() for w in renamed.load_policy('run').agent.state_dict().values()))"
+        "import renamed\nagent = renamed.load_policy('run').agent\n"
+        "print(sum(weight.sum().item() for weight in agent.state_dict().values()))"
     )
     total = float(Command("use.py", setup=NO_PACKAGE).succeeds().stdout)
     assert total == sum(weight.sum().item() for weight in checkpoint()["agent"].values())

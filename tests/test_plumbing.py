@@ -16,9 +16,10 @@ OWN = {
     "reinforce": ACTIONS | {"Policy.answer", "Envs", "Run.take_snapshot"},
     "dppo": ACTIONS | WORKERS | {"RunningMoments", "Envs.start", "Envs.step"},
     "ppo_atari": WORKERS
-    | {"Envs", "Policy", "make_env", "minibatches", "compute_gae", "check_settings", "parse_args"}
+    | {"Envs", "Policy", "make_env", "minibatches", "check_settings", "parse_args"}
     | {"Run.__enter__", "Run.take_snapshot", "measure", "load_policy"},
-    "ppo_general": set(),
+    "ppo_general": {"Envs", "Policy", "as_rows", "compute_gradient", "minibatches", "make_env", "describe"}
+    | {"check_settings", "Run.finish", "measure"},
 }
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from onefile_rl.console import notify
-from onefile_rl.extras import workers
+from onefile_rl.extras import general, workers
 from onefile_rl.extras.inspection import Findings
 from onefile_rl.protocol import Run
 
@@ -79,6 +79,7 @@ class Adviser:
             yield "endless", f"no episode has ended in {length} steps, so there is no return to log; {advice}"
 
     def on_the_inputs(self) -> Iterator[str]:
+        yield from general.on_the_images(self.run)
         seen = list(getattr(self.run.envs, "recent_obs", ()))[1:]  # the first may be a placeholder
         is_raw = vars(self.run.args).get("norm_obs") is False
         spread = np.ptp(np.array(seen, float), axis=0).max() if seen and type(seen[0]) is np.ndarray else 0

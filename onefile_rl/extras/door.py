@@ -12,6 +12,7 @@ from onefile_rl.extras import (
     atari,
     evaluation,
     formats,
+    general,
     making,
     processes,
     sessions,
@@ -21,6 +22,7 @@ from onefile_rl.extras import (
     workers,
 )
 from onefile_rl.extras.failures import as_run_errors
+from onefile_rl.games import adapting
 from onefile_rl.protocol import Run, Script
 
 
@@ -46,6 +48,19 @@ class Door:
     def wrap(self, env: gym.Env, wrappers: tuple[str, ...]) -> gym.Env:
         with as_run_errors(self.script):
             return making.wrap(env, wrappers)
+
+    def first_env(self, args: Any) -> Any:
+        """For ppo_general.py: the script's `make_env`, looked over but not used up."""
+        with as_run_errors(self.script):
+            env, findings = general.first_env(self.script, args)
+        if session := sessions.CURRENT.get(None):
+            session.findings = findings
+        return env
+
+    def game(self, first: Any, make: Callable[[], Any], rows: int, limit: int | None) -> Any:
+        """Copies of a PettingZoo env, as one batched env."""
+        with as_run_errors(self.script):
+            return adapting.adapt(first, make, rows, limit)
 
     def env_processes(self, args: Any) -> processes.Processes:
         return processes.start(self.script, args)

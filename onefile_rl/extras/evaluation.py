@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from onefile_rl.console import notify
-from onefile_rl.extras import atari, formats, making, resuming, settings
+from onefile_rl.extras import atari, formats, general, making, resuming, settings
 from onefile_rl.folders import code
 from onefile_rl.protocol import Run, Script
 
@@ -24,10 +24,16 @@ def evaluate(script: Script, args: Any) -> Any:
     folder = Path(args.eval)
     saved = script.load_checkpoint(folder)
     formats.reopen(script, saved, folder, args)
-    policy = fit_to_env(script, script.load_policy(folder, args.device), saved, args)
+    policy, measure = script.load_policy(folder, args.device), script.measure
+    with ExitStack() as stack:
+        if general.is_general(script):
+            args, sides, measure = stack.enter_context(general.env_to_evaluate(script, args))
+            policy = fit_to_spaces(script, policy, saved, args, sides)
+        else:
+            policy = fit_to_env(script, policy, saved, args)
+        result = measure(policy, args, saved["global_step"], formats.evaluation_seeds(saved, args))
     # A score on another env must not pass for the run's own.
     is_own = settings.is_own_env(saved, args) and makes_the_same_env(script, saved, folder)
-    result = script.measure(policy, args, saved["global_step"], formats.evaluation_seeds(saved, args))
     path = folder / ("eval.json" if is_own else "eval-other.json")
     keep_earlier(script, path)
     script.write_atomically(path, result)
@@ -40,6 +46,10 @@ def fit_to_env(script: Script, policy: Any, saved: dict[str, Any], args: Any) ->
         return atari.fit_to_game(script, policy, saved, args)
     with closing(making.make_env(script, args)) as env:
         sides = {"observation": env.observation_space, "action": env.action_space}
+    return fit_to_spaces(script, policy, saved, args, sides)
+
+
+def fit_to_spaces(script: Script, policy: Any, saved: dict[str, Any], args: Any, sides: dict) -> Any:
     described = {side: script.describe(space) for side, space in sides.items()}
     if described == saved["spaces"]:
         return policy
@@ -84,6 +94,7 @@ class PeriodicEvaluation:
     def __init__(self, script: Script, run: Run) -> None:
         self.script, self.run, self.last_step = script, run, run.first_step
         self.best_folder, self.best_return = run.folder / "best", -math.inf
+        self.measure = (general.Interludes(script, run) if general.is_general(script) else script).measure
         self.unsaved_best: dict[str, Any] = {}  # its files, by name
         if run.args.resume and (self.best_folder / "checkpoint.pt").exists():
             self.best_return = script.load_checkpoint(self.best_folder).get("mean_return", -math.inf)
@@ -97,7 +108,7 @@ class PeriodicEvaluation:
             return {}
         with unnoticed():
             unseen = replace(args, quiet=True, capture_video=False)
-            result = self.script.measure(deepcopy(run.policy), unseen, step)
+            result = self.measure(deepcopy(run.policy), unseen, step)
         result["settings"] = run.settings
         mean = result["mean_return"]
         if mean > self.best_return:

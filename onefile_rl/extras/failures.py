@@ -60,6 +60,8 @@ def cause_of(error: BaseException, args: Any, run: Run | None) -> str | None:
     if isinstance(error, pickle.PickleError) and run:
         advice = "keep only tensors, numbers, text, lists and dicts in each state_dict()"
         return f"the checkpoint could not be read back, so it was not saved: {advice}"
+    if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):  # from inside a wrapper
+        return "old Gym API: the env's step must return (obs, reward, terminated, truncated, info)"
     is_torchs = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     if is_torchs or isinstance(error, MemoryError | torch.OutOfMemoryError):
         names = [

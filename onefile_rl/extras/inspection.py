@@ -29,10 +29,7 @@ def inspect_env(script: Script, args: Any) -> Findings:
         return Findings(atari.BYTES_PER_STEP, args.max_episode_frames)
     with closing(making.make_env(script, args)) as env:
         parts = leaves(env.observation_space)
-        for part in (part for part in parts if part.shape is None):
-            raise CommandError(
-                f"{type(part).__name__} observations are not supported: encode them with --wrappers"
-            )
+        check_fixed_size(env.observation_space)
         info = try_one_step(env.unwrapped)
         sizes = spaces.flatdim(env.observation_space) + math.prod(env.action_space.shape or ())
         findings = Findings(8 * sizes + 18, env.spec and env.spec.max_episode_steps)
@@ -48,6 +45,11 @@ def inspect_env(script: Script, args: Any) -> Findings:
             advice = 'if its bounds mean "unbounded", add --no-rescale-actions'
             findings.notes.append(f"actions are scaled by {scale:g} to fill their space; {advice}")
         return findings
+
+
+def check_fixed_size(space: Any) -> None:
+    for kind in (type(part).__name__ for part in leaves(space) if part.shape is None):
+        raise CommandError(f"{kind} observations are not supported: encode them with --wrappers")
 
 
 def leaves(space: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from importlib import import_module, util
 from pathlib import Path
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -17,7 +19,8 @@ import gymnasium as gym
 from onefile_rl.console import CommandError
 from onefile_rl.protocol import Script
 
-LIBRARIES = (Path(gym.__file__).parents[1], Path(os.__file__).parent, Path(__file__).parent)
+LIBRARIES = (Path(gym.__file__).parents[1], Path(os.__file__).parent, Path(__file__).parents[1])
+MAKERS = ("make_env", "call_factory")  # the scripts' own functions
 
 
 def make_env(script: Script, args: Any) -> Any:
@@ -25,8 +28,26 @@ def make_env(script: Script, args: Any) -> Any:
     if not re.fullmatch(r"([^:.][^:]*:)?[^:]+", args.env_id):
         raise CommandError(f"--env-id {args.env_id!r} is neither Name-v0 nor module:Name-v0")
     with explained(args.env_id, script):
-        find_factory(args.env_id)
-        return script.make_env(args)
+        factory = find_factory(args.env_id)
+        if isinstance(factory, ModuleType):
+            example = f"{factory.__name__}:{'env' if hasattr(factory, 'env') else 'callable'}"
+            raise CommandError(
+                f"--env-id {args.env_id} is a module: name what makes the env, as in {example}"
+            )
+        try:
+            return script.make_env(args)
+        except TypeError as error:
+            if factory and "inherit from the gymnasium.Env" in str(error):
+                name_the_right_script(factory, args)
+            raise
+
+
+def name_the_right_script(factory: Callable, args: Any) -> None:
+    env = factory(**{key: value for key, value in args.env_kwargs.items() if key != "max_episode_steps"})
+    for sign, kind in {"possible_agents": "a PettingZoo", "single_action_space": "a batched"}.items():
+        if hasattr(env, sign):
+            command = shlex.join(["python", "variants/ppo_general.py", "--env-id", args.env_id])
+            raise CommandError(f"{args.env_id} is {kind} env, which this script cannot train: run {command}")
 
 
 @contextmanager
@@ -38,7 +59,7 @@ def explained(name: str, script: Script | None = None) -> Iterator[None]:
         cause = error.__cause__ or error
         if isinstance(error, (CommandError, script.RunError) if script else CommandError):
             raise
-        frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if frame.name != "make_env"]
+        frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if frame.name not in MAKERS]
         files = [Path(frame.filename) for frame in frames if os.path.isfile(frame.filename)]
         is_own = any(not any(map(file.is_relative_to, LIBRARIES)) for file in files)
         if is_own and not isinstance(error, gym.error.Error | ModuleNotFoundError):

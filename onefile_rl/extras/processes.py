@@ -107,6 +107,8 @@ def serve_env(make: Callable, seed_all: Callable, spec: Any, seed: int, pipe: Co
                 if method == "reset" and argument.get("seed") is not None:
                     seed_all(argument["seed"])
                 *outcome, info = env.reset(**argument) if method == "reset" else env.step(argument)
+                if env.has_wrapper_attr("action_masks") and not any(outcome[2:]):  # a method cannot be sent
+                    info = {"action_mask": env.get_wrapper_attr("action_masks")()} | (info or {})
                 pipe.send((*outcome, sendable(info or {})))
     except Exception as error:
         with suppress(OSError):  # the learner has left, and needs no reason
@@ -123,7 +125,7 @@ def sendable(info: dict[str, Any]) -> dict[str, Any]:
 def is_data(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(is_data, value))
-    return isinstance(value, int | float | str) or hasattr(value, "dtype")
+    return isinstance(value, int | float | str | None) or hasattr(value, "dtype")
 
 
 def detach_from_learner() -> None:

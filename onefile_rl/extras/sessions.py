@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onefile_rl.console import IS_MUTED, CommandError, notify
-from onefile_rl.extras import failures, inspection, settings, sizes, teams, video
+from onefile_rl.extras import failures, general, inspection, settings, sizes, teams, video
 from onefile_rl.extras.compiling import Compiler
 from onefile_rl.protocol import Run, Script
 
@@ -84,8 +84,9 @@ def look_over(session: Session) -> None:
         raise CommandError("train() does not take eval: call evaluate(folder) or load_policy(folder)")
     if not settings.device_works(args.device):
         raise CommandError(f"--device {args.device} is not available here; try --device cpu")
-    session.findings = inspection.inspect_env(script, args)
-    if not args.eval:
-        sizes.check_memory(args, session.findings.bytes_per_step)
+    if not general.is_general(script):  # whose env may start only once, and is looked over then
+        session.findings = inspection.inspect_env(script, args)
+        if not args.eval:
+            sizes.check_memory(args, session.findings.bytes_per_step)
     if args.capture_video:
         video.check_filming(script, args)

@@ -85,6 +85,8 @@ def override(base: dict[str, Any], asked: dict[str, Any], given: set[str], origi
     if "env_kwargs" in settings:
         is_same_env = settings["env_id"] == base.get("env_id", settings["env_id"])
         settings["env_kwargs"] = (base.get("env_kwargs", {}) if is_same_env else {}) | asked["env_kwargs"]
+        if not is_same_env:  # these were facts about the other env
+            settings |= {name: asked[name] for name in asked.keys() & {"batched", "action_masks"}}
     trust.check_named_code({name: settings[name] for name in base.keys() - given}, origin)
     if settings["track"] and "track" not in given:
         notify(f"{origin} cannot switch on uploads to Weights & Biases; add --track if you want them")

@@ -15,6 +15,7 @@ from onefile_rl.console import CommandError
 from onefile_rl.extras import making
 from onefile_rl.extras.values import flag
 from onefile_rl.folders.runs import OWN_FILES, is_run
+from onefile_rl.games import adapting
 
 CLONE_FOLDERS = {"onefile_rl", "benchmarks", "tests", "variants"}
 
@@ -42,6 +43,8 @@ def doubt_about(name: str, setting: str, origin: Path) -> str | None:
         making.reach(module)
         found = making.find_factory(name) if setting == "env_id" else resolve_name(name)
     if found is None or (isinstance(found, type) and issubclass(found, gym.Env | gym.vector.VectorEnv)):
+        return None
+    if setting == "env_id" and adapting.makes_a_game(name, found):
         return None
     return None if is_users_own(inspect.getmodule(found)) else foreign
 

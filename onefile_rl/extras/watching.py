@@ -17,6 +17,7 @@ from onefile_rl.extras.growing_logs import GrowingLogs
 from onefile_rl.extras.sessions import Session
 from onefile_rl.extras.tracking import Tracker
 from onefile_rl.folders.runs import is_run
+from onefile_rl.games import pool
 from onefile_rl.protocol import Run
 
 
@@ -24,6 +25,7 @@ class Watcher:
     def __init__(self, session: Session, run: Run) -> None:
         self.session, self.run, session.run = session, run, run
         script, args = session.script, run.args
+        pool.attach(run)
         if args.resume or args.init_from:
             resuming.restore(script, run)
         run.extra_state = {name: LoadableState(part) for name, part in run.extra_state.items()}

@@ -16,7 +16,7 @@ from onefile_rl.console import CommandError, notify
 from onefile_rl.folders.logs import read_log
 
 # An evaluation with other values of these was made on another task.
-ENV_SETTINGS = ("env_id", "env_kwargs", "wrappers", "max_episode_frames")
+ENV_SETTINGS = ("env_id", "env_kwargs", "wrappers", "max_episode_frames", "batched", "action_masks")
 # In any letter case, which many file systems ignore.
 OWN_FILES = re.compile(
     r"checkpoint\.pt|config\.json|(episodes|evaluations)\.csv|eval(-other)?\.json|earlier-evals\.jsonl"
