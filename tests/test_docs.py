@@ -52,6 +52,12 @@ def test_ci_runs_the_readmes_test_command():
     assert blocks("README.md", "sh")[1] in (ROOT / ".ci" / "run").read_text()
 
 
+def test_the_readmes_loss_is_the_scripts():
+    (excerpt,) = blocks("README.md", "python")
+    lines = [line for line in excerpt.splitlines() if line and not line.startswith("#")]
+    assert lines and set(lines) <= {line.strip() for line in Path(ppo.__file__).read_text().splitlines()}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_flags_exist(page):
     text = page.read_text()
