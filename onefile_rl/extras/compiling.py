@@ -6,38 +6,17 @@ The script's own functions are what is traced, so a user's edits are what runs.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from inspect import unwrap
-from operator import getitem
-from types import NoneType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from onefile_rl.console import notify
-from onefile_rl.extras import quick_adam, tracing
+from onefile_rl.extras.quick_adam import QuickAdam
+from onefile_rl.extras.tracing import Graph, tensors_in
 
 PASSES = ("act", "forward", "value")
-
-
-class Constants:
-    """What a graph holds fixed: Python's numbers, and where the weights lie."""
-
-    def __init__(self, function: Callable, agent: nn.Module, args: Any) -> None:
-        scopes = [unwrap(function).__globals__, vars(args), *map(vars, agent.modules())]
-        numbers = [(s, key) for s in scopes for key in s if type(s[key]) in (int, float, bool, NoneType)]
-        scopes = [scope for part in agent.modules() for scope in (part._parameters, part._buffers)]
-        weights = [(scope, key) for scope in scopes for key in scope if scope[key] is not None]
-        self.numbers, self.weights = list(zip(*numbers, strict=True)), list(zip(*weights, strict=True))
-        self.first = self.read()
-
-    def read(self) -> list[object]:
-        return [*map(getitem, *self.numbers), *map(Tensor.data_ptr, map(getitem, *self.weights))]
-
-    def check(self) -> None:
-        if self.read() != self.first:
-            raise RuntimeError("a number or a weight that the graph holds fixed has changed")
 
 
 @cache  # wrapping anew for each update would cost a fifth of a small one's time
@@ -50,22 +29,26 @@ def torch_compiled(function: Callable) -> Callable:
 
 class Compiler:
     def __init__(self, agent: Any, optimizer: Any, args: Any) -> None:
-        self.agent, self.optimizer, self.args = agent, optimizer, args
-        self.graphs: dict[tuple, Callable] = {}
-        self.constants: dict[Callable, Constants] = {}
+        self.agent, self.optimizer, self.device = agent, optimizer, torch.device(args.device)
+        self.is_rough = bool(vars(args).get("bf16"))
+        self.graphs: dict[Callable, list[tuple[list, Graph]]] = {}
+        self.checked: set[Graph] = set()
+        self.updates = 0
+        self.latest: Callable | None = None  # a pass that has just run, and may run again unquestioned
         self.fallback: Callable[[Callable], Callable] | None = None
-        self.latest: Callable | None = None
         self.sizes_vary = False
         self.patches = {name: self.faster_pass(name) for name in PASSES if hasattr(agent, name)}
         self.patches["__getstate__"] = self.plain_state
-        self.shortcuts = quick_adam.shortcuts(optimizer)
+        self.shortcuts = QuickAdam(optimizer).shortcuts()
         vars(agent).update(self.patches)
         vars(optimizer).update(self.shortcuts)
 
     def faster(self, function: Callable) -> Callable:
-        """A stand-in for `function(agent, ..., args)`."""
-        if function not in self.constants:
-            self.constants[function] = Constants(function, self.agent, self.args)
+        """A stand-in for `function(agent, ..., args)`, for one update."""
+        # An edit may keep a schedule where no one watches, so the results are checked now and then.
+        self.updates += 1
+        if (self.updates.bit_count() == 1 or self.updates % 64 == 0) and not self.is_rough:
+            self.checked.clear()
         return partial(self.learn, function)
 
     @contextmanager
@@ -76,7 +59,6 @@ class Compiler:
             yield
         finally:
             vars(self.agent).update(removed)
-            self.latest = None
 
     def close(self) -> None:
         self.unpatch()
@@ -84,6 +66,7 @@ class Compiler:
             vars(self.optimizer).pop(name, None)
 
     def unpatch(self) -> dict[str, Callable]:
+        self.latest = None
         return {name: vars(self.agent).pop(name) for name in self.patches if name in vars(self.agent)}
 
     def plain_state(self) -> dict[str, Any]:
@@ -93,63 +76,77 @@ class Compiler:
 
     def learn(self, function: Callable, agent: Any, *inputs: Any) -> Any:
         # A float becomes a tensor, or each new value of an annealed one would be compiled anew.
-        inputs = tuple(torch.tensor(x, device=self.args.device) if type(x) is float else x for x in inputs)
-        if not self.fallback:
-            try:
-                self.check_constants(function)
-                tensors = tracing.tensors_in(inputs)
-                key = (function, *[(tensor.shape, tensor.dtype) for tensor in tensors])
-                if key not in self.graphs and len(self.graphs) < 2:  # an uneven split gives two sizes
-                    self.graphs[key] = self.trace(function, inputs)
-            except Exception as error:  # whatever an edit does that cannot be traced
-                self.fall_back(error)
-            else:
-                if key in self.graphs:
-                    return self.graphs[key](tensors)
-                if not self.sizes_vary:
-                    notify("the minibatches keep changing size, so --compile cannot speed up the update")
-                self.sizes_vary = True
-                return function(agent, *inputs)
-        assert self.fallback
-        outputs = self.fallback(function)(agent, *inputs)
-        return pytree.tree_map_only(Tensor, Tensor.clone, outputs)  # a CUDA graph reuses its outputs
+        given = [torch.scalar_tensor(x, device=self.device) if isinstance(x, float) else x for x in inputs]
+        if agent is self.agent and (found := self.find(function, tuple(given), most=2)):  # as splits give
+            graph, tensors = found
+            return graph(tensors)
+        if self.fallback:
+            outputs = self.fallback(function)(agent, *given)
+            return pytree.tree_map_only(Tensor, Tensor.clone, outputs)  # a CUDA graph reuses its outputs
+        if agent is self.agent and not self.sizes_vary:
+            notify("the minibatches keep changing size, so --compile cannot speed up the update")
+            self.sizes_vary = True
+        return function(agent, *inputs)
 
     def faster_pass(self, name: str) -> Callable:
         """For calls with no gradient. Only the first shapes that a method meets are worth a graph."""
-        method, traced = getattr(type(self.agent), name), []
+        method, is_grad_enabled = getattr(type(self.agent), name), torch.is_grad_enabled
+        graph: Any = None
+        arity, always_without_gradient = 0, False
 
         def stand_in(*inputs: Any, **named: Any) -> Any:
-            if not (named or torch.is_grad_enabled()):
-                try:
-                    if self.latest is not method:  # once per rollout
-                        self.check_constants(method)
-                    tensors = tracing.tensors_in(inputs)
-                    shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
-                    if not traced:
-                        traced.extend([shapes, self.trace(method, inputs)])
-                except Exception as error:
-                    self.fall_back(error)
-                else:
-                    if shapes == traced[0]:
-                        return traced[1](tensors)
-            return method(self.agent, *inputs, **named)
+            nonlocal graph, arity, always_without_gradient
+            if named or (is_grad_enabled() and not always_without_gradient):
+                results = method(self.agent, *inputs, **named)
+                always_without_gradient |= (
+                    is_grad_enabled()
+                    and hasattr(method, "__wrapped__")
+                    and not any(
+                        getattr(result, "requires_grad", False) for result in pytree.tree_leaves(results)
+                    )
+                )
+                return results
+            if self.latest is method and len(inputs) == arity and graph.is_alike(*inputs):  # in a rollout
+                return graph.assemble(graph.kernel([*graph.state, *inputs]))
+            with torch.no_grad():
+                found = self.find(method, inputs, most=1)
+            if not found:
+                return method(self.agent, *inputs)
+            graph, tensors = found
+            self.latest, arity = method, len(tensors)
+            return graph(tensors)
 
         return stand_in
 
-    def check_constants(self, caller: Callable) -> None:
-        self.latest = caller
-        for constants in self.constants.values():
-            constants.check()
-
-    def trace(self, function: Callable, inputs: tuple) -> Callable:
-        with self.paused():
-            tolerance = 0.1 if vars(self.args).get("bf16") else 0.001
-            return tracing.trace(function, self.agent, inputs, tolerance)
+    def find(self, function: Callable, inputs: tuple, most: int) -> tuple[Graph, list[Tensor]] | None:
+        """A graph that is right for these inputs, and their tensors. A function gets at `most` so many."""
+        self.latest = None
+        if self.fallback:
+            return None
+        try:
+            tensors, graphs = tensors_in(inputs), self.graphs.setdefault(function, [])
+            shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
+            graph = next((graph for known, graph in graphs if known == shapes), None)
+            if graph is None and len(graphs) >= most:
+                return None
+            if graph is None:
+                with self.paused():
+                    graphs.append((shapes, graph := Graph(function, self.agent, inputs)))
+            graph.check_constants(inputs)
+            if graph not in self.checked:
+                with self.paused():
+                    graph.check_results(inputs, tolerance=0.1 if self.is_rough else 0.001)
+                self.checked.add(graph)
+            return graph, tensors
+        except Exception as error:  # whatever an edit does that cannot be traced, or a torch that differs
+            self.fall_back(error)
+            return None
 
     def fall_back(self, error: Exception) -> None:
         self.unpatch()
         try:
-            torch.compile(lambda x: x + 1)(torch.zeros(1, device=self.args.device))
+            with torch.inference_mode(False):
+                torch.compile(lambda x: x + 1)(torch.zeros(1, device=self.device))
         except RuntimeError:
             self.fallback = lambda function: function
             notify("--compile needs a working C++ compiler, or Triton on a GPU; training without it")

@@ -1,19 +1,18 @@
-"""Turn a function of an agent, with any backward pass in it, into one call of C++.
+"""A function of an agent, with any backward pass in it, as one kernel that is known to agree with it."""
 
-This leans on private parts of torch. So a graph must first agree with the function, and whoever
-traces must be ready for any error.
-"""
-
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import is_dataclass
-from importlib import import_module
+from inspect import unwrap
+from operator import attrgetter, getitem, itemgetter
+from types import NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-Kernel = Callable[[list[Tensor]], list[Tensor]]
+from onefile_rl.extras import kernels
 
 
 def tensors_in(inputs: Iterable) -> list[Tensor]:
@@ -29,76 +28,90 @@ def tensors_in(inputs: Iterable) -> list[Tensor]:
     return tensors
 
 
-def small_addmm(bias: Tensor, rows: Tensor, weight: Tensor, **scales: float) -> Any:
-    """A linear layer on a few rows, as loops that fuse with their neighbours. BLAS takes longer to start."""
-    if scales or len(rows) > 8 or weight.numel() > 20_000:
-        return NotImplemented
-    return bias + (rows[:, None] * weight.T).sum(2)
+def assembler(example: Any) -> Callable[[Sequence[Tensor]], Any]:
+    """Puts tensors together as they are in the example. The usual forms skip pytree, which is slow."""
+    if isinstance(example, Tensor):
+        return itemgetter(0)
+    if type(example) is dict and all(isinstance(value, Tensor) for value in example.values()):
+        names = list(example)
+        return lambda tensors: dict(zip(names, tensors, strict=True))
+    return pytree.tree_structure(example).unflatten
 
 
-def build_kernel(function: Callable, examples: Any) -> Kernel:
-    make_fx = import_module("torch.fx.experimental.proxy_tensor").make_fx
-    inductor, kernels = import_module("torch._inductor.compile_fx"), []
-    traced = make_fx(function, {torch.ops.aten.addmm.default: small_addmm}, "fake")(*examples)
-    signature = (len(examples), len(traced.graph.output_node().args[0]))
+class Constants:
+    """What a graph holds fixed and can be watched: Python's numbers, and the weights' places and roles."""
 
-    def keep_kernel(module: Any, inputs: list, **named: Any) -> Any:
-        is_plain = (len(inputs), len(module.graph.output_node().args[0])) == signature
-        kernel = inductor.compile_fx_inner(module, inputs, **named)
-        kernels.extend([kernel.current_callable] * is_plain)
-        return kernel
+    def __init__(self, function: Callable, agent: nn.Module) -> None:
+        scopes = [unwrap(function).__globals__, vars(type(agent)), *map(vars, agent.modules())]
+        kinds = (int, float, np.number, NoneType)
+        numbers = [(scope, key) for scope in scopes for key in scope if issubclass(type(scope[key]), kinds)]
+        scopes = [scope for part in agent.modules() for scope in (part._parameters, part._buffers)]
+        weights = [(scope, key) for scope in scopes for key in scope if scope[key] is not None]
+        self.numbers, self.weights = list(zip(*numbers, strict=True)), list(zip(*weights, strict=True))
+        self.first = self.read()
 
-    options = dict.fromkeys(("cpp_wrapper", "fallback_random", "cpp.use_decompose_tanh"), True)
-    with torch._functorch.config.patch(enable_autograd_cache=False):  # or the kernel would not pass by us
-        wrapped = inductor.compile_fx(traced, examples, keep_kernel, options | {"size_asserts": False})
-    # torch's wrappers take longer than a small kernel, and only a graph that they have reshaped needs them.
-    return kernels[0] if kernels else lambda tensors: wrapped(*tensors)
-
-
-def check_agreement(function: Callable, kernel: Kernel, examples: list[Tensor], tolerance: float) -> None:
-    """Each runs on copies, and from the same point of the random stream, which stays where it was."""
-    with torch.random.fork_rng(devices=[]):
-        expected = function(*[tensor.clone() for tensor in examples])
-    with torch.random.fork_rng(devices=[]):
-        found = kernel([tensor.clone() for tensor in examples])
-    for ours, theirs in zip(found, expected, strict=True):
-        error, size = (ours.double() - theirs.double()).nan_to_num().norm(), theirs.double().norm()
-        if error > tolerance * (size + 0.01) or not torch.equal(ours.isnan(), theirs.isnan()):
-            raise RuntimeError("the traced graph gave another result than the code")
+    def read(self) -> list[object]:
+        weights = list(map(getitem, *self.weights))
+        places, roles = map(Tensor.data_ptr, weights), map(attrgetter("requires_grad"), weights)
+        return [*map(getitem, *self.numbers), *places, *roles]
 
 
-def trace(function: Callable, agent: nn.Module, inputs: tuple, tolerance: float) -> Callable:
-    """`function(agent, *inputs)`, as a function of `tensors_in(inputs)`."""
-    if not next(agent.parameters()).is_cpu:
-        raise RuntimeError("tracing is for the CPU")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        raise RuntimeError("a graph cannot exchange gradients")
-    weights: dict[str, Tensor] = dict(agent.named_parameters()) | dict(agent.named_buffers())
-    leaves, layout = pytree.tree_flatten(inputs)
-    learns, results, learners = torch.is_grad_enabled(), [], list[Tensor]()
+class Graph:
+    """`function(agent, *inputs)`, called with `tensors_in(inputs)`."""
 
-    def on_tensors(*tensors: Tensor) -> list[Tensor]:
-        given = iter(tensors)
-        own = {name: next(given).detach().requires_grad_(w.requires_grad) for name, w in weights.items()}
-        rebuilt = layout.unflatten([next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
-        with torch.nn.utils.stateless._reparametrize_module(agent, own, tie_weights=True):
-            outputs, shape = pytree.tree_flatten(function(agent, *rebuilt))
-        results.append(shape)
-        gradients = {name: weight.grad for name, weight in own.items() if weight.grad is not None}
-        learners[:] = [weights[name] for name in gradients]
-        return [tensor.clone() for tensor in (*gradients.values(), *outputs)]
+    def __init__(self, function: Callable, agent: nn.Module, inputs: tuple) -> None:
+        if not next(agent.parameters()).is_cpu:
+            raise RuntimeError("tracing is for the CPU")
+        self.function, self.agent, self.has_gradient = function, agent, torch.is_grad_enabled()
+        self.weights: dict[str, Tensor] = dict(agent.named_parameters()) | dict(agent.named_buffers())
+        self.settings = {i: dict(vars(part)) for i, part in enumerate(inputs) if is_dataclass(part)}
+        self.constants = Constants(function, agent)
+        self.is_alike = kernels.likeness_test(tensors_in(inputs))
+        with torch.inference_mode(False), torch.set_grad_enabled(self.has_gradient):
+            self.state = [weight.detach() for weight in self.weights.values()]
+            self.kernel = kernels.build(self.on_tensors(inputs), self.copies(inputs))
 
-    with torch.inference_mode(False), torch.set_grad_enabled(learns):
-        state = [weight.detach() for weight in weights.values()]
-        examples = state + [tensor.clone() for tensor in tensors_in(inputs)]
-        kernel = build_kernel(on_tensors, examples)
-        check_agreement(on_tensors, kernel, examples, tolerance)
-
-    def run(tensors: list[Tensor]) -> Any:
-        outputs = kernel(state + tensors)
-        for weight, gradient in zip(learners, outputs, strict=False):
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        outputs = self.kernel([*self.state, *tensors])
+        for weight, gradient in zip(self.learners, outputs, strict=False):
             weight.grad = gradient if weight.grad is None else weight.grad + gradient
-        return results[0].unflatten(outputs[len(learners) :])
+        return self.assemble(outputs[len(self.learners) :])
 
-    is_one_tensor = results[0].is_leaf() and not learners  # as an action is, where every call counts
-    return (lambda tensors: kernel(state + tensors)[0]) if is_one_tensor else run
+    def copies(self, inputs: tuple) -> list[Tensor]:
+        return [tensor.detach().clone() for tensor in (*self.state, *tensors_in(inputs))]
+
+    def on_tensors(self, inputs: tuple) -> Callable[..., list[Tensor]]:
+        """The function as a kernel has it: from the weights and inputs, to the gradients and results."""
+        leaves, layout = pytree.tree_flatten(inputs)
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            given, weights = iter(tensors), self.weights
+            own = {name: next(given).detach().requires_grad_(weights[name].requires_grad) for name in weights}
+            rebuilt = layout.unflatten([next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+            with torch.nn.utils.stateless._reparametrize_module(self.agent, own, tie_weights=True):
+                results = self.function(self.agent, *rebuilt)
+            gradients = {name: weight.grad for name, weight in own.items() if weight.grad is not None}
+            self.learners, self.assemble = [weights[name] for name in gradients], assembler(results)
+            return [tensor.clone() for tensor in (*gradients.values(), *pytree.tree_leaves(results))]
+
+        return flat
+
+    def check_constants(self, inputs: tuple) -> None:
+        is_same = all(vars(inputs[i]) == settings for i, settings in self.settings.items())
+        if not is_same or self.constants.read() != self.constants.first:
+            raise RuntimeError("a number or a weight that the graph holds fixed has changed")
+
+    def check_results(self, inputs: tuple, tolerance: float) -> None:
+        """Each side runs on copies, from the same point of the random stream, which stays where it was."""
+        with torch.inference_mode(False), torch.set_grad_enabled(self.has_gradient):
+            with torch.random.fork_rng(devices=[]):
+                expected = self.on_tensors(inputs)(*self.copies(inputs))
+            with torch.random.fork_rng(devices=[]):
+                found = self.kernel(self.copies(inputs))
+        sides = [[tensor.detach().double().flatten() for tensor in side] for side in (found, expected)]
+        if count := len(self.learners):  # one vector, since a small part of it may be mostly rounding
+            sides = [[torch.cat(side[:count]), *side[count:]] for side in sides]
+        for ours, theirs in zip(*sides, strict=True):
+            error, size = ((ours - theirs).nan_to_num(0).norm(), theirs.nan_to_num(0, 0, 0).norm())
+            if error > tolerance * (size + 0.1) or not torch.equal(ours.isnan(), theirs.isnan()):
+                raise RuntimeError("the traced graph gives another result than the code")

@@ -1,0 +1,62 @@
+"""Compile a function of tensors to C++, with as little as possible around each call.
+
+This leans on private parts of torch, so a caller must check what comes back, and be ready for any error.
+"""
+
+import re
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Kernel = Callable[[list[Tensor]], list[Tensor]]  # it empties the list that it is given
+
+OPTIONS = {
+    "fallback_random": True,  # draw what the eager code would
+    "cpp.use_decompose_tanh": True,
+    "pattern_matcher": False,  # it would undo `small_linear`
+    "size_asserts": False,
+}
+SMALL = 20_000  # weights in a layer
+
+
+def small_linear(bias: Tensor, rows: Tensor, weight: Tensor, **scales: float) -> Any:
+    """The bias joins the activation's loop. For a few rows so does the product: BLAS is slower to start."""
+    if scales or weight.numel() > SMALL:
+        return NotImplemented
+    return bias + ((rows[:, None] * weight.T).sum(2) if len(rows) <= 8 else rows @ weight)
+
+
+def thin_product(left: Tensor, right: Tensor) -> Any:
+    """As in a critic's last layer, where plain loops beat BLAS."""
+    return (left[:, :, None] * right).sum(1) if min(*left.shape, *right.shape) <= 2 else NotImplemented
+
+
+def build(function: Callable, examples: Any) -> Kernel:
+    make_fx = import_module("torch.fx.experimental.proxy_tensor").make_fx
+    inductor, kernels = import_module("torch._inductor.compile_fx"), []
+    rewrites = {torch.ops.aten.addmm.default: small_linear, torch.ops.aten.mm.default: thin_product}
+    traced = make_fx(function, rewrites, "fake")(*examples)
+    signature = (len(examples), len(traced.graph.output_node().args[0]))
+
+    def keep_kernel(module: Any, inputs: list, **named: Any) -> Any:
+        is_plain = (len(inputs), len(module.graph.output_node().args[0])) == signature
+        kernel = inductor.compile_fx_inner(module, inputs, **named)
+        kernels.extend([kernel.current_callable] * is_plain)
+        return kernel
+
+    # Loops alone fuse into one function, which Python calls sooner than it would enter a C++ wrapper.
+    has_library_calls = any(re.search("mm|convolution|rnn", str(node.target)) for node in traced.graph.nodes)
+    options = OPTIONS | {"cpp_wrapper": has_library_calls}
+    with torch._functorch.config.patch(enable_autograd_cache=False):  # or the kernel would not pass by us
+        wrapped = inductor.compile_fx(traced, examples, keep_kernel, options)
+    # torch's wrappers take longer than a small kernel, and only a graph that they have reshaped needs them.
+    return kernels[0] if kernels else lambda tensors: wrapped(*tensors)
+
+
+def likeness_test(examples: list[Tensor]) -> Callable[..., bool]:
+    """Whether as many other tensors have these shapes, strides, types and devices."""
+    guards: Any = import_module("torch._C._dynamo.guards")
+    return guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
