@@ -70,6 +70,19 @@ class Masked(Bandit):
         return obs, reward, True, False, info
 
 
+class Lenient(Masked):
+    def __init__(self):
+        super().__init__(where="obs")
+
+    def step(self, action):
+        return self.show()[0], 1.0, True, False, {}
+
+
+def with_odometer(env):
+    space = spaces.Tuple([env.observation_space, spaces.Box(0, 10_000, (1,))])
+    return gym.wrappers.TransformObservation(env, lambda obs: (obs, np.float32([5000])), space)
+
+
 class Sided(Bandit):
     """Shows an image of any layout whose top or bottom half is bright, and pays for naming that half."""
 
@@ -137,6 +150,166 @@ class InTensors(gym.vector.VectorWrapper):
         return *map(torch.from_numpy, columns), info
 
 
+class Depths(Bandit):
+    """A colour image shows which action pays. Beside it is noise on a far larger scale."""
+
+    NOISES = {
+        "map": spaces.Box(0, 65535, (8, 8), np.uint16),
+        "endless_map": spaces.Box(0, np.inf, (4, 4)),
+        "vector": spaces.Box(0, 5000, (6,)),
+    }
+
+    def __init__(self, noise):
+        super().__init__()
+        self.observation_space = spaces.Dict(
+            rgb=spaces.Box(0, 255, (8, 8, 3), np.uint8), z=self.NOISES[noise]
+        )
+
+    def observe(self):
+        self.side, space = self.np_random.integers(2), self.observation_space["z"]
+        rgb = np.zeros((8, 8, 3), np.uint8)
+        rgb[..., self.side] = 255
+        return {"rgb": rgb, "z": self.np_random.uniform(0, space.high.clip(0, 65535)).astype(space.dtype)}
+
+    def pay(self, action):
+        return float(action == self.side)
+
+
+def flags(*values):
+    return np.int8(values)
+
+
+# Each action space, with a mask as its `sample` takes one.
+SAMPLE_MASKS = {
+    "tuple": (spaces.MultiDiscrete([3, 4]), (flags(1, 0, 1), flags(0, 0, 1, 1))),
+    "grid": (spaces.MultiDiscrete([[2, 3]]), ((flags(0, 1), flags(1, 1, 0)),)),
+    "bits": (spaces.MultiBinary(3), flags(0, 1, 2)),
+    "bit_grid": (spaces.MultiBinary([2, 2]), np.int8([[0, 2], [2, 1]])),
+    "dict": (
+        spaces.Dict(a=spaces.Discrete(3), b=unit_box(1), c=spaces.MultiBinary(2)),
+        {"c": flags(2, 1), "b": None, "a": flags(0, 1, 1)},
+    ),
+    "nested": (
+        spaces.Tuple([spaces.Discrete(2), spaces.Dict(a=spaces.MultiDiscrete([2, 2]))]),
+        (None, {"a": (flags(0, 1), flags(1, 1))}),
+    ),
+}
+
+
+def discrete_parts(action):
+    if isinstance(action, dict | tuple):
+        return sum(map(discrete_parts, action.values() if isinstance(action, dict) else action), ())
+    return tuple(np.ravel(action).tolist()) if np.asarray(action).dtype.kind == "i" else ()
+
+
+class SampleMasked(Bandit):
+    """Offers one of SAMPLE_MASKS, and keeps the set of all actions that it is given."""
+
+    taken = set()
+
+    def __init__(self, form):
+        super().__init__()
+        self.action_space, self.mask = SAMPLE_MASKS[form]
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"action_mask": self.mask}
+
+    def pay(self, action):
+        self.taken.add(discrete_parts(action))
+        return 0.0
+
+
+class Simulator:
+    """A batched env of no Gymnasium class, which resets within the last of 4 steps that pay 1 each."""
+
+    single_observation_space, single_action_space = spaces.Box(0, 4, (1,)), spaces.Discrete(2)
+    sizes_made = []
+
+    def __init__(self, num_envs, declares="SameStep", quirk=None):
+        assert quirk != "once" or not self.sizes_made, "this simulator has been started already"
+        self.sizes_made.append(num_envs)
+        self.num_envs, self.quirk, self.is_open = num_envs, quirk, True
+        self.metadata = {"autoreset_mode": declares} if declares else {}
+        if quirk == "no seed":
+            self.reset = lambda: self.begin()
+
+    def begin(self):
+        self.t = (np.arange(self.num_envs) % 2 * (self.quirk == "resets all")).astype(np.float32)[:, None]
+        return self.t if self.quirk == "bare reset" else (self.t, {})
+
+    def reset(self, *, seed=None, options=None):
+        return self.begin()
+
+    def step(self, actions):
+        assert self.is_open and actions.shape == (self.num_envs,)
+        self.t += 1  # the same array every time
+        over, last = self.t[:, 0] == 4, self.t.copy()
+        self.t[over] = 0
+        outcome = {
+            "obs": self.t,
+            "reward": np.ones(self.num_envs),
+            "over": over,
+            "cut": over & False,
+            "info": {},
+        }
+        changes = {
+            "columns": {"reward": np.ones((self.num_envs, 1)), "over": over[:, None], "info": None},
+            "lists": {
+                "obs": self.t.tolist(),
+                "reward": [1] * self.num_envs,
+                "over": over.astype(int).tolist(),
+            },
+            "final_obs": {"info": {"final_obs": tuple(last), "final_info": [{"lives": 2}] * self.num_envs}},
+            "short final_obs": {"info": {"final_obs": last[:1]}},
+            "no final_obs": {"over": over & False, "cut": over},
+            "info list": {"info": [{}] * self.num_envs},
+            "one reward": {"reward": 1.0},
+            "no reward": {"reward": None},
+            "nan reward": {"reward": np.full(self.num_envs, np.nan)},
+            "one ending": {"over": over.any()},
+            "short batch": {"obs": self.t[:1]},
+            "wide obs": {"obs": self.t.repeat(2, 1)},
+            "nan obs": {"obs": self.t * np.nan},
+        }
+        outcome = tuple((outcome | changes.get(self.quirk, {})).values())
+        return (*outcome[:3], {}) if self.quirk == "four values" else outcome
+
+    def close(self):
+        self.is_open = False
+
+
+def simulator_of_three():
+    return Simulator(3, quirk="once")
+
+
+class RegisteredSimulator(Simulator, gym.Env):
+    """Batched, yet a gymnasium.Env with a plain entry point, as Isaac Lab's tasks are."""
+
+    observation_space, action_space = spaces.Box(0, 4, (2, 1)), spaces.MultiDiscrete([2, 2])
+
+
+gym.register("RegisteredSimulator-v0", RegisteredSimulator, kwargs={"num_envs": 2, "quirk": "once"})
+
+
+class SingleSimulator(Probe):
+    def __init__(self):
+        super().__init__()
+        self.simulator = Simulator(1, quirk="once")
+
+    def is_over(self):
+        return self.t == 4
+
+
+def normalized(num_envs, inside):
+    wrappers = [gym.wrappers.NormalizeObservation] * inside
+    envs = gym.make_vec("CartPole-v1", num_envs, "sync", wrappers=wrappers)
+    return (
+        envs
+        if inside
+        else gym.wrappers.vector.ClipReward(gym.wrappers.vector.NormalizeObservation(envs), 0, 1)
+    )
+
+
 def batched(num_envs, probe="Countdown", mode="NextStep", **kwargs):
     makers = [lambda: globals()[probe](**kwargs)] * num_envs
     envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=mode.replace("Tensors", "SameStep"))
@@ -145,3 +318,13 @@ def batched(num_envs, probe="Countdown", mode="NextStep", **kwargs):
 
 def three_countdowns():
     return batched(3)
+
+
+MODES = ["NextStep", "SameStep", "Disabled", "Tensors"]
+
+
+def on(name, mode=None, **env_kwargs):
+    """Settings for a probe of this file, batched if there is a mode."""
+    if mode:
+        return {"env_id": "general_envs:batched", "env_kwargs": env_kwargs | {"probe": name, "mode": mode}}
+    return {"env_id": f"general_envs:{name}", "env_kwargs": env_kwargs}

@@ -1,7 +1,7 @@
 """variants/ppo_general.py: each feature, and all of them together."""
 
 import math
-from copy import deepcopy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ import general_envs
 import ppo
 import ppo_continuous
 import ppo_general
+from general_envs import MODES, on
 from helpers import (
     Command,
     checkpoint,
@@ -23,19 +24,10 @@ from helpers import (
     read_json,
     rollout,
     run_with,
-    saved_weights,
     small_settings,
+    spy,
     train,
 )
-
-MODES = ["NextStep", "SameStep", "Disabled", "Tensors"]
-
-
-def on(name, mode=None, **env_kwargs):
-    """Settings for a probe of general_envs.py, batched if there is a mode."""
-    if mode:
-        return {"env_id": "general_envs:batched", "env_kwargs": env_kwargs | {"probe": name, "mode": mode}}
-    return {"env_id": f"general_envs:{name}", "env_kwargs": env_kwargs}
 
 
 def score():
@@ -65,8 +57,18 @@ def test_on_a_plain_env_it_is_the_plain_script(script, unusual):
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
 def test_an_lstm_defaults_to_eight_envs_in_four_minibatches(env_id):
-    args = ppo_general.prepare(ppo_general.parse_args(["--env-id", env_id, "--lstm", "--no-norm-obs"]))
-    assert (args.num_envs, args.num_minibatches, args.norm_obs) == (8, 4, False)
+    words = ["--lstm", "--no-norm-obs", "--num-steps", 4, "--total-timesteps", 32, "--eval-episodes", 0]
+    run_with(ppo_general, "--env-id", env_id, "--run-dir", "run", *words)
+    config = read_json("run/config.json")
+    assert (config["num_envs"], config["num_minibatches"], config["norm_obs"]) == (8, 4, False)
+    assert None not in [config[name] for name in ("batched", "action_masks", "learning_rate", "ent_coef")]
+
+
+def test_the_lstm_learns_in_train_mode_as_cudnn_demands(monkeypatch):
+    calls = spy(monkeypatch, torch.nn.LSTM, "forward")
+    train(ppo_general, lstm=True)
+    train(ppo_general, resume="run", total_timesteps=192)
+    assert len(calls) == 12 and all(lstm.training for (lstm, *_), _ in calls)
 
 
 @pytest.mark.parametrize("mode", [None, "NextStep"])
@@ -101,13 +103,15 @@ def test_detail_35_an_ending_clears_the_state_after_the_time_limit_is_valued_wit
     assert run.buffer.truncated[7].all() and not run.buffer.obs["state"][8].any()
     episode = torch.cat([seen, reached[-1:]])
     features = torch.cat([episode, run.agent.lstm(episode)[0]], 1)
-    assert run.buffer.next_values[7, 0] == approx(run.agent.critic(features)[-1].item(), abs=1e-5)
+    reached = ppo_general.as_rows(run.buffer.next_obs, "cpu")
+    assert run.agent.value(reached)[7 * 2].item() == approx(run.agent.critic(features)[-1].item(), abs=1e-5)
 
 
 def test_detail_36_a_minibatch_is_whole_envs_in_order():
     run = rollout(ppo_general, "Noise", lstm=True, num_envs=5, num_steps=12, update_epochs=1)
     used = []
-    for minibatch in ppo_general.minibatches(run.batch, run.args):
+    for batch, rows in ppo_general.minibatches(run.agent, run.buffer, run.batch, run.args):
+        minibatch = ppo_general.select(batch, rows)
         envs = minibatch.obs["env"][::12].tolist()
         assert np.array_equal(
             minibatch.obs["vector"], np.vstack(run.buffer.obs["vector"].swapaxes(0, 1)[envs])
@@ -120,7 +124,8 @@ def test_detail_36_a_minibatch_is_whole_envs_in_order():
 def test_detail_37_replay_gives_a_first_ratio_of_one_and_gradients_through_time(mode):
     run = rollout(ppo_general, lstm=True, num_steps=10, ortho_init=False, **on("Gauntlet", mode))
     ppo_general.collect_rollout(run.agent, run.envs, run.buffer, "cpu")  # this one starts mid-episode
-    minibatch = next(ppo_general.minibatches(ppo_general.make_batch(run.buffer, run.args), run.args))
+    batch = ppo_general.make_batch(run.agent, run.buffer, run.args)
+    minibatch = ppo_general.select(*next(ppo_general.minibatches(run.agent, run.buffer, batch, run.args)))
     assert minibatch.obs["state"][0].any()
     minibatch.obs["state"][~minibatch.obs["first"]] = 9  # these must not be read
     log_probs, _, values = run.agent(
@@ -172,6 +177,34 @@ def test_masks_learn_behind_a_frame_stack_in_other_processes():
     assert score() == 1
 
 
+@pytest.mark.parametrize("form", general_envs.SAMPLE_MASKS)
+@pytest.mark.parametrize("mode", [None, "SameStep"])
+def test_a_mask_in_gymnasiums_form_allows_what_gymnasium_would_sample(form, mode):
+    general_envs.SampleMasked.taken.clear()
+    policy = train(ppo_general, learning_rate=0, **on("SampleMasked", mode, form=form))
+    space, mask = general_envs.SAMPLE_MASKS[form]
+    space.seed(0)
+    allowed = {general_envs.discrete_parts(space.sample(mask=mask)) for _ in range(100)}
+    assert general_envs.SampleMasked.taken == allowed
+    assert general_envs.discrete_parts(policy(np.zeros(1), action_mask=mask)) in allowed
+
+
+def test_a_mask_of_minus_infinities_is_not_taken_for_flags():
+    with pytest.raises(ppo_general.RunError, match="not flags"):
+        train(ppo_general)(np.zeros(4), action_mask=np.array([0, -np.inf]))
+
+
+def test_a_mask_that_a_wrapper_hides_is_named(capsys):
+    wrappers = ("gymnasium.wrappers:FlattenObservation",)
+    train(ppo_general, wrappers=wrappers, **on("Lenient"))
+    assert capsys.readouterr().err.count('a wrapper hides obs["action_mask"]') == 1
+
+
+def test_a_method_gives_its_mask_from_another_process():
+    Command(ppo_general, *flags(ppo_general, async_envs=True, **on("Masked", where="method"))).succeeds()
+    assert checkpoint()["args"]["action_masks"] and len(episodes()) == 128
+
+
 @pytest.mark.parametrize(
     "fault, cause", [("empty", "allows no action"), ("short", "7 entries, for 8 options")]
 )
@@ -214,64 +247,45 @@ def test_images_of_any_layout_are_stored_as_they_come_and_learnt_from(shape, row
 
 
 def test_a_table_of_numbers_is_no_image():
-    assert ppo_general._as_image(spaces.Box(-np.inf, np.inf, (5, 5)), slice(25), ppo_general.Args()) is None
+    policy = ppo_general.Policy(spaces.Box(-np.inf, np.inf, (5, 5)), spaces.Discrete(2), ppo_general.Args())
+    assert not policy.agent.cnns and policy.agent.actor[0].in_features == 25
+
+
+def test_an_image_adds_little_to_a_checkpoint():
+    train(ppo_general, total_timesteps=8, num_steps=4, **on("Sided", shape=[3, 40, 40], rows_axis=1))
+    saved = checkpoint()
+    torch.save(saved["spaces"], "spaces.pt")
+    assert Path("spaces.pt").stat().st_size < 3000 and saved["samples"][0].nbytes < 10_000
+    assert ppo_general.load_policy("run").obs_space == spaces.Box(0, 255, (3, 40, 40), np.uint8)
+
+
+@pytest.mark.parametrize("noise, cnns", [("map", 2), ("endless_map", 1), ("vector", 1)])
+def test_an_input_of_a_large_scale_does_not_drown_an_image(noise, cnns):
+    policy = learn(512, learning_rate=1e-3, num_steps=8, **on("Depths", noise=noise))
+    assert score() == 1 and len(policy.agent.cnns) == cnns
+
+
+def test_a_run_from_before_depth_maps_keeps_its_network():
+    train(ppo_general, depth_maps=False, norm_obs=False, **on("Depths", noise="map"))
+    saved = checkpoint()
+    del saved["args"]["depth_maps"]
+    torch.save(saved, "run/checkpoint.pt")
+    assert len(ppo_general.load_policy("run").agent.cnns) == 1
+    words = ["--resume", "run", "--env-id", "general_envs:Depths", "--total-timesteps", 192]
+    assert len(run_with(ppo_general, *words).agent.cnns) == 1
+
+
+@pytest.mark.parametrize("env_id", ["MountainCar-v0", "Acrobot-v1", "Blackjack-v1"])
+def test_only_scales_far_apart_switch_normalizing_on(env_id):
+    train(ppo_general, env_id=env_id)
+    train(ppo_general, env_id=env_id, wrappers=("general_envs:with_odometer",), run_dir="far")
+    assert (checkpoint()["args"]["norm_obs"], checkpoint("far")["args"]["norm_obs"]) == (False, True)
 
 
 @pytest.mark.parametrize("mode", [None, "SameStep"])
 def test_every_part_of_a_nested_action_is_learnt(mode):
     policy = learn(1536, **on("Nested", mode))
     assert score() == 8 and general_envs.Nested().action_space.contains(policy(np.zeros(1)))
-
-
-@pytest.mark.parametrize("mode", MODES)
-def test_a_batched_env_gives_the_loss_and_the_logs_only_real_steps(mode, monkeypatch):
-    batches, make_batch = [], ppo_general.make_batch
-    # Copied, since a batch shares the buffer's memory.
-    monkeypatch.setattr(
-        ppo_general, "make_batch", lambda *a: batches.append(deepcopy(make_batch(*a))) or batches[-1]
-    )
-    settings = {"num_envs": 3, "gamma": 0.5, "gae_lambda": 0, "log_info": ("length",), "eval_episodes": 7}
-    # With a rate of 0, the final policy still has the critic that valued each batch.
-    policy = train(ppo_general, learning_rate=0, total_timesteps=192, **settings, **on("Countdown", mode))
-    left = torch.cat([batch.obs["vector"] for batch in batches])
-    returns = torch.cat([batch.returns for batch in batches])
-    assert len(left) == checkpoint()["global_step"] >= 192 and left.min() == 1
-
-    values = policy.agent.critic(left - 1).flatten()
-    is_last, ends = left.flatten() == 1, (returns - left.flatten())[left.flatten() == 1]
-    torch.testing.assert_close(returns[~is_last], (left.flatten() + 0.5 * values)[~is_last])
-    assert ends.abs().max() < 1e-6  # the critic values the final 0 at 0, and a reset's 2 to 4 otherwise
-    steps, scores, lengths = zip(*episodes(), strict=True)
-    assert list(scores) == [n * (n + 1) / 2 for n in lengths] and list(lengths) == logged("info/length")
-    assert list(steps) == sorted(set(steps)) and len(scores) == is_last.sum()
-    assert set(read_json("run/eval.json")["returns"]) <= {3, 6, 10}
-
-
-@pytest.mark.parametrize("mode", MODES)
-def test_a_batched_envs_time_limit_keeps_its_final_observation_out_of_the_statistics(mode):
-    run = rollout(ppo_general, norm_obs=True, norm_reward=True, **on("Countdown", mode))
-    real, moments = int((~run.buffer.filler).sum()), run.envs.normalizers
-    assert moments["return"].count == approx(real, abs=0.01)
-    assert moments["obs"].count == approx(real + (~run.envs.filler).sum(), abs=0.01)
-    final = run.buffer.next_obs["vector"][-16:][run.buffer.truncated[-16:]]
-    assert len(final) and final.max() < run.buffer.obs["vector"][-16:][~run.buffer.filler[-16:]].min()
-
-
-def test_a_factory_of_fixed_size_sets_the_number_of_envs():
-    settings = {"env_id": "general_envs:three_countdowns", "eval_episodes": 4}
-    train(ppo_general, num_envs=None, **settings)
-    assert checkpoint()["args"]["num_envs"] == 3 and len(read_json("run/eval.json")["returns"]) == 4
-    with pytest.raises(ppo_general.RunError, match="makes 3 envs, and --num-envs is 2"):
-        train(ppo_general, run_dir="other", **settings)
-
-
-def test_a_vector_entry_point_repeats_resumes_and_takes_vector_wrappers():
-    wrappers = ("gymnasium.wrappers.vector:ClipReward(0, 0.5)",)
-    for folder in ("run", "again"):
-        run_with(ppo_general, *flags(ppo_general, run_dir=folder, batched=True, wrappers=wrappers, lstm=True))
-    assert torch.equal(saved_weights(), saved_weights("again"))
-    run_with(ppo_general, "--resume", "run", "--total-timesteps", 512, "--eval-episodes", 3)
-    assert all(score == length / 2 > 3 for _, score, length in episodes()) and score() > 3
 
 
 @pytest.mark.parametrize(
@@ -282,8 +296,15 @@ def test_a_vector_entry_point_repeats_resumes_and_takes_vector_wrappers():
         ({"batched": True, "async_envs": True}, "need separate envs"),
         ({"batched": True, "env_id": "Acrobot-v1"}, "vector"),
         ({"action_masks": True}, "gave no action mask"),
+        ({"lstm": True, "lstm_size": 100_000}, "--lstm-size 100000 needs"),
+        ({"batched": True, "num_envs": 10**9, "total_timesteps": 1e12}, "--num-envs 1000000000"),
+        ({"num_steps": None, "total_timesteps": 100}, "less than one batch"),
+        ({"wrappers": ("gymnasium.wrappers:NormalizeObservation",)}, "use --norm-obs"),
+        (on("normalized", inside=True), "use --norm-obs"),
+        (on("normalized", inside=False), "use --norm-obs"),
     ],
 )
 def test_what_cannot_be_combined_is_refused(settings, cause):
     with pytest.raises(ppo_general.RunError, match=cause):
         train(ppo_general, **settings)
+    assert not Path("run").exists()

@@ -493,12 +493,14 @@ def make_env(args: Args) -> Any:
             env = env.unwrapped
     env = extras().wrap(env, args.wrappers) if args.wrappers else env
     # Add your wrappers here: env = MyWrapper(env)
-    require(ask(env, "obs_rms") is None, "NormalizeObservation cannot be saved: use --norm-obs")
+    is_normalized = ask(env, "obs_rms") or any(ask_each(env, "has_wrapper_attr", "obs_rms"))
+    require(not is_normalized, "NormalizeObservation cannot be saved: use --norm-obs")
     return env
 
 
 def call_factory(factory: Callable, size: int, args: Args) -> Any:
     takes, kwargs = inspect.signature(factory).parameters, dict(args.env_kwargs)
+    kwargs.pop("disable_env_checker", None)
     if "num_envs" in takes or is_envpool(factory):  # which can be seeded only as it is made
         step = load_checkpoint(args.resume)["global_step"] if args.resume else 0
         offers = {"num_envs": size, "seed": hash_seeds([args.seed, step], 1)[0] // 2}
@@ -518,10 +520,17 @@ def call_factory(factory: Callable, size: int, args: Args) -> Any:
 
 
 def ask(env: Any, name: str) -> Any:
-    """An attribute of the env or of any env inside it, or else None."""
-    while env is not None and not hasattr(env, name):
-        env = vars(env).get("env")
+    """An attribute of the env or of one that it wraps, or else None."""
+    while not hasattr(env, name) and getattr(env, "env", env) is not env:
+        env = env.env
     return getattr(env, name, None)
+
+
+def ask_each(env: Any, method: str, *arguments: Any) -> list[Any]:
+    """Call a method of each env inside one of Gymnasium's batches."""
+    base = getattr(env, "unwrapped", None)
+    is_group = isinstance(base, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+    return list(base.call(method, *arguments)) if is_group else []
 
 
 def is_batched(env: Any) -> bool:
@@ -570,12 +579,14 @@ def decide(args: Args, env: Any) -> Args:
 
 
 def has_unlike_scales(space: Any, args: Args) -> bool:
-    """Whether some inputs would drown others, going by their bounds. An image, or no bound, counts as 1."""
-    scales = []
-    for part in leaves(space):
+    """Whether some inputs would drown others, going by their bounds. An image is scaled already."""
+    scales, parts = [], leaves(space)
+    for part in parts:
         is_raw = isinstance(part, spaces.Box) and not as_image(part, slice(0), args)
         bounds = np.abs(np.array([part.low, part.high], float)).max(0) if is_raw else np.ones(1)
-        scales += np.where(bounds < 1e30, bounds, 1)[bounds > 0].tolist()
+        # No bound says nothing of a few numbers, but a whole map of them would outweigh the other parts.
+        unbounded = 1e30 if bounds.ndim > 1 and len(parts) > 1 else 1
+        scales += np.where(bounds < 1e30, bounds, unbounded)[bounds > 0].tolist()
     return max(scales, default=1) >= 100 * min(scales, default=1)
 
 
@@ -586,7 +597,9 @@ def open_env(args: Args) -> tuple[Any, Args]:
         on_failure.callback(close_env, env)
         args, has_mask = decide(args, env), False
         if choices_in(spaces_of(env)[1]):
-            has_mask = find_mask(env, *reset_env(env, hash_seeds([args.seed], 1, 5)[0])) is not None
+            has_mask = (
+                find_mask(env, *reset_env(env, **seeded(env, *hash_seeds([args.seed], 1, 5)))) is not None
+            )
         kind = "batched" if is_batched(env) else "single, with no vector entry point or single_action_space"
         require(args.batched == is_batched(env), f"--batched is {args.batched}, but {args.env_id} is {kind}")
         if args.batched and not args.eval:
@@ -597,16 +610,17 @@ def open_env(args: Args) -> tuple[Any, Args]:
     return env, replace(args, action_masks=has_mask) if args.action_masks is None else args
 
 
-def reset_env(env: Any, seed: int | None = None, **options: Any) -> tuple[Any, dict]:
+def reset_env(env: Any, **named: Any) -> tuple[Any, dict]:
     rule = "the env's reset(seed=None, options=None) must return (obs, info)"
-    named: dict[str, Any] = {"options": options} if options else {}
-    if seed is not None and not is_envpool(getattr(env, "unwrapped", env).reset):
-        named["seed"] = seed
-        try:
-            inspect.signature(env.reset).bind(**named)
-        except TypeError as error:
-            raise RunError(rule) from error
-    return unpack(env.reset(**named), 2, rule)
+    try:
+        return unpack(env.reset(**named), 2, rule)
+    except TypeError as error:
+        require(not re.search("keyword argument '(seed|options)'", str(error)), f"old Gym API: {rule}")
+        raise
+
+
+def seeded(env: Any, seed: int) -> dict[str, int]:
+    return {} if is_envpool(getattr(env, "unwrapped", env).reset) else {"seed": seed}
 
 
 def step_env(env: Any, action: Any) -> tuple:
@@ -670,7 +684,7 @@ def choices_in(space: Any) -> list[int]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return [options for part in leaves(space) for options in choices_in(part)]
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        options = 2 if isinstance(space, spaces.MultiBinary) else ask(space, "nvec" if space.shape else "n")
+        options = 2 if isinstance(space, spaces.MultiBinary) else vars(space)["nvec" if space.shape else "n"]
         return np.full(space.shape, options).flatten().tolist()
     require(isinstance(space, spaces.Box), f"{type(space).__name__} actions are not supported: recode them")
     return []
@@ -680,10 +694,9 @@ def find_mask(env: Any, obs: Any, info: dict[str, Any]) -> Any:
     for source in (info, obs):
         if isinstance(source, dict) and "action_mask" in source:
             return source["action_mask"]
-    if method := ask(env, "action_masks"):
-        return method()
-    call = ask(env, "call") if is_batched(env) else None  # Gymnasium's way into the envs of a batch
-    return list(call("action_masks")) if call and all(call("has_wrapper_attr", "action_masks")) else None
+    if (method := ask(env, "action_masks")) is not None:
+        return method() if callable(method) else method
+    return ask_each(env, "action_masks") if any(ask_each(env, "has_wrapper_attr", "action_masks")) else None
 
 
 def flatten_mask(space: Any, mask: Any) -> np.ndarray:
@@ -714,7 +727,7 @@ def join(mask: Any) -> np.ndarray:
 
 def add_masks(rows: np.ndarray, masks: Any, space: Any, acting: Any = True) -> np.ndarray:
     """Append its mask to each flat observation. An env that is not `acting` need not have one."""
-    choices, acting = choices_in(space), np.broadcast_to(acting, len(rows))
+    choices, acting = choices_in(space), np.full(len(rows), acting)
     flags = np.ones((len(rows), sum(choices)), bool)
     if isinstance(masks, np.ndarray) and masks.shape == flags.shape and masks.dtype.kind in "biu":
         flags[acting] = masks[acting]  # the usual batch, sooner
@@ -758,7 +771,7 @@ class Policy(nn.Module):
     def __init__(self, obs_space: Any, space: Any, args: Args) -> None:
         super().__init__()
         self.obs_space, self.action_space, self.norm_obs = obs_space, space, args.norm_obs
-        self.needs_mask, self.obs_size, self.images = args.action_masks, 0, dict[str, Image]()
+        self.needs_mask, self.obs_size, self.images = bool(args.action_masks), 0, dict[str, Image]()
         in_vector = np.ones(spaces.flatdim(obs_space), bool)
         for part in leaves(obs_space):
             columns = slice(self.obs_size, self.obs_size + spaces.flatdim(part))
@@ -874,10 +887,13 @@ class SeparateEnvs:
         row = flatten(self.obs_space, obs)
         if not self.args.action_masks:
             return row
-        return add_masks(row[None], [acting and find_mask(env, obs, info)], self.action_space, acting)[0]
+        mask = find_mask(env, obs, info) if acting else None
+        masks = mask[None] if isinstance(mask, np.ndarray) else [mask]
+        return add_masks(row[None], masks, self.action_space, acting)[0]
 
     def reset(self, seeds: list[int]) -> np.ndarray:
-        return np.array([self.show(env, *reset_env(env, s)) for env, s in zip(self.envs, seeds, strict=True)])
+        pairs = zip(self.envs, seeds, strict=True)
+        return np.array([self.show(env, *reset_env(env, seed=seed)) for env, seed in pairs])
 
     def step(self, actions: Any) -> tuple:
         """Returns rows, rewards, terminated, truncated, and the last row and info of each env that ended."""
@@ -924,7 +940,7 @@ class BatchedEnvs:
         return add_masks(rows, self.to_arrays(find_mask(self.envs[0], obs, info)), self.action_space, acting)
 
     def reset(self, seeds: list[int]) -> np.ndarray:
-        obs, info = reset_env(self.envs[0], seeds[0] // 2)  # it adds each env's index
+        obs, info = reset_env(self.envs[0], **seeded(self.envs[0], seeds[0] // 2))  # it adds each env's index
         arrays: list[Any] = []
         nested(arrays.append, obs)
         self.device = next((array.device for array in arrays if isinstance(array, Tensor)), None)
@@ -940,7 +956,8 @@ class BatchedEnvs:
         # A wrong guess at when it resets would lose or invent a step in every episode.
         mode = "samestep" if final_obs is not None else self.mode
         is_known = mode in ("nextstep", "samestep", "disabled") or not ended.any()
-        is_idle = self.is_gymnasiums or not (rewards[self.filler].any() or ended[self.filler].any())
+        is_paid = rewards[self.filler].any() and not self.args.wrappers  # which may pay for anything
+        is_idle = self.is_gymnasiums or not (is_paid or ended[self.filler].any())
         declare = 'declare metadata["autoreset_mode"] as "SameStep", "NextStep" or "Disabled"'
         require(is_known, f"the batched env does not say when it resets: {declare}")
         require(is_idle, f"the batched env paid or ended in a step that should only reset it: {declare}")
@@ -953,7 +970,8 @@ class BatchedEnvs:
         rows = self.show(obs, info, acting=~ended if mode == "disabled" else ~self.filler)
         endings = {i: self.ending(i, rows[i], final_obs, info) for i in np.flatnonzero(ended).tolist()}
         if mode == "disabled" and ended.any():
-            fresh = self.show(*reset_env(self.envs[0], reset_mask=self.to_tensors(ended.copy())), ended)
+            options = {"reset_mask": self.to_tensors(ended.copy())}
+            fresh = self.show(*reset_env(self.envs[0], options=options), acting=ended)
             width = spaces.flatdim(self.obs_space)
             is_obeyed = self.is_gymnasiums or np.array_equal(fresh[~ended, :width], rows[~ended, :width])
             require(is_obeyed, 'the batched env must reset only the envs in options["reset_mask"]')
@@ -963,6 +981,8 @@ class BatchedEnvs:
     def ending(self, i: int, row: np.ndarray, final_obs: Any, info: dict[str, Any]) -> tuple:
         row, last, numbers = row.copy(), info.get("final_info", info), {}
         if final_obs is not None:
+            is_by_env = isinstance(final_obs, tuple) and not isinstance(self.obs_space, spaces.Tuple)
+            final_obs = list(final_obs) if is_by_env else final_obs
             flat = flatten(self.obs_space, self.to_arrays(row_of(final_obs, i, self.size)))
             row[: len(flat)] = flat
         for key in self.args.log_info:
