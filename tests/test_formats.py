@@ -2,6 +2,7 @@
 
 Each release's own scripts wrote its fixtures. Atari's checkpoint takes 20 MB, so that run began, by
 --init-from, with all but two units of each layer at zero: they stay there, and the archive is small.
+Format 3 keeps each script's source, so its fixtures are archives too.
 """
 
 import json

@@ -12,7 +12,10 @@ from onefile_rl.report.summaries import load
 from onefile_rl.scripts import read_settings
 from onefile_rl.sweep import flags
 
-PRESETS = sorted((ROOT / "onefile_rl" / "presets").glob("*/*.toml"))
+# The games have their own measure, and their own tests.
+PRESETS = sorted(
+    path for path in ROOT.glob("onefile_rl/presets/*/*.toml") if path.parent.name != "ppo_general"
+)
 
 
 @pytest.mark.parametrize("path", PRESETS, ids=lambda path: f"{path.parent.name}-{path.stem}")

@@ -270,7 +270,7 @@ def test_a_name_means_our_script_even_beside_a_file_of_the_users():
     "flags, others, cause",
     [
         ("'open", {}, "No closing quotation"),
-        ("config=absent.toml", {}, "cannot read --config absent.toml"),
+        ("config=absent.toml", {}, "--config absent.toml: No such file"),
         ("", {"grid": ("gamma",)}, "not a name with its values"),
         ("", {"grid": ("seed=1,2",)}, "use --seeds"),
         ("no-norm-adv", {"grid": ("norm-adv=true,false",)}, "norm_adv is set twice"),

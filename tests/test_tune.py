@@ -296,10 +296,10 @@ def test_a_range_is_whole_only_where_its_setting_is():
 
 
 def test_a_written_config_keeps_text_and_says_what_it_cannot_hold(capsys):
-    settings = {"env_kwargs": {"a b": ['"\\é', {"c": 1}]}, "exp_name": "#x\n", "target_kl": None}
+    settings = {"env_kwargs": {"a b": ['"\\é', {"c": 1}], "d": None}, "exp_name": "#x\n", "target_kl": None}
     configs.write_config(Path("a.toml"), settings, "A title")
     assert scripts.read_settings(ppo, ["--config", "a.toml"]).items() >= settings.items()
-    configs.write_config(Path("a.toml"), {"env_kwargs": {"map_name": None}}, "A title")
+    configs.write_config(Path("a.toml"), {"env_kwargs": {"goals": [None]}}, "A title")
     assert "give --env-kwargs beside" in capsys.readouterr().err
     assert tomllib.loads(Path("a.toml").read_text()) == {}
 

@@ -54,7 +54,8 @@ class Adviser:
                 "the learning rate is 0, no gradient reaches the actor, or the old log-probs are recomputed"
             )
             yield "still", f"approx-KL is 0, so no update shows in the ratio: {causes}; {CHECK}"
-        if (kl > 1 and clipped > 0.85) or sum(kl > 10 for kl in self.kls) > 1:
+        # One freak ratio can make a healthy update's estimate large, but it clips few samples.
+        if (kl > 1 and clipped > 0.85) or (kl > 10 and clipped > 0.65):
             causes = "lower --learning-rate, or see that the stored log-probs are those of the stored actions"
             figures = f"approx-KL is {kl:.3g} and the clip fraction {clipped:.2f}"
             yield "wild", f"{figures}, so one update wrecks the policy: {causes}; {CHECK}"

@@ -10,6 +10,13 @@ from onefile_rl.console import notify
 from onefile_rl.folders.runs import write_atomically
 
 
+def spelt_out(value: Any) -> Any:
+    """As --config reads None, which it does outside lists."""
+    if isinstance(value, dict):
+        return {name: spelt_out(part) for name, part in value.items()}
+    return "None" if value is None else value
+
+
 def holds_none(value: Any) -> bool:
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return value is None or any(map(holds_none, parts))
@@ -17,15 +24,15 @@ def holds_none(value: Any) -> bool:
 
 def write_config(path: Path, settings: dict[str, Any], title: str) -> None:
     document = tomlkit.document().add(tomlkit.comment(title))
-    for name, value in settings.items():
-        if value is not None and holds_none(value):  # the scripts read "None" only as a whole setting
+    for name, value in spelt_out(settings).items():
+        if holds_none(value):
             warning = (
                 f"TOML cannot hold the None in {name}, so give --{name.replace('_', '-')} beside this file"
             )
             document.add(tomlkit.comment(warning))
             notify(f"{path}: {warning}")
         else:
-            document[name] = "None" if value is None else value
+            document[name] = value
     content = tomlkit.dumps(document).encode()
     if path.exists() and path.read_bytes() != content:  # it may be another study's, or edited by hand
         earlier = next(
