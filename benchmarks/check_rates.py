@@ -8,10 +8,11 @@ holds are skipped, and a check stops at its first fault.
 """
 
 import csv
+import re
 import tempfile
 import tomllib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,17 +34,28 @@ class Args:
     results: Path = HOME / "results" / "check.csv"
 
 
+def recipe_edits(heading: str, source: str) -> Iterator[tuple[str, str]]:
+    """The hunks of a diff in the manual, whose lines may leave out the script's comments."""
+    section = (HOME.parent / "docs" / "changing.md").read_text("utf-8").split(f"\n## {heading}")[1]
+    for hunk in re.split(r"(?m)^@@.*\n", section.split("```diff\n")[1].split("```")[0]):
+        old, new = ([line[1:] for line in hunk.splitlines() if not line.startswith(sign)] for sign in "+-")
+        (found,) = re.findall("(?m)^" + "".join(re.escape(line) + r"(?:  # .*)?\n" for line in old), source)
+        yield found, "\n".join([*new, ""])
+
+
 @dataclass
 class Case:
     name: str
     about: str = ""  # the property that a bug breaks; a sound case has none
     script: str = "ppo"
     edits: Sequence[Sequence[str]] = ()
+    recipes: Sequence[str] = ()
     words: Sequence[str] = ()
 
     def write(self, folder: Path) -> Path:
         source = scripts.ours(self.script).read_text("utf-8")
-        for old, new in self.edits:
+        hunks = [edit for heading in self.recipes for edit in recipe_edits(heading, source)]
+        for old, new in [*hunks, *self.edits]:
             if source.count(old) != 1:
                 raise CommandError(f"{self.name}: {self.script}.py has {old!r} {source.count(old)} times")
             source = source.replace(old, new)

@@ -83,6 +83,9 @@ def run_as_main(path: Path, words: list[str], folder: Path, plan: Plan | None) -
     multiprocessing.set_start_method(None, force=True)
     if plan:
         plan.register(ENV_ID)
+    if plan and plan.is_enough and (charts := sys.modules.get("torch.utils.tensorboard")):
+        # Charting a probe's thousands of tiny episodes would take a fifth of the time.
+        charts.SummaryWriter.add_scalar = lambda *args, **kwargs: None
     try:
         runpy.run_path(str(path), run_name="__main__")
     except Exception as error:
