@@ -2,43 +2,28 @@
 
 import dataclasses
 import json
-import re
+from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from pytest import approx
 
 import ppo
-import ppo_continuous
 import reinforce
 import trpo
+from envs import Bandit
 from helpers import (
-    ROOT,
+    Command,
     checkpoint,
-    contents,
     each,
     edited,
+    episodes,
     flags,
-    flat,
     logged,
     read_json,
-    rollout,
     run_with,
-    saved_weights,
-    small_args,
-    small_settings,
     train,
 )
-
-
-def as_in_the_guide(script, heading):
-    """Apply the diffs under a heading of docs/changing.md. Their context lines say where."""
-    section = (ROOT / "docs/changing.md").read_text().split(f"\n## {heading}")[1].split("\n## ")[0]
-    diffs = "@@\n".join(re.findall(r"```diff\n(.*?)```", section, re.DOTALL))
-    hunks = [hunk.splitlines(keepends=True) for hunk in re.split(r"(?m)^@@.*\n", diffs) if hunk]
-    sides = [["".join(line[1:] or "\n" for line in h if line[0] != sign) for sign in "+-"] for h in hunks]
-    return edited(script, *sides)
 
 
 def test_added_fields_are_parsed_saved_and_resumed():
@@ -50,11 +35,8 @@ def test_added_fields_are_parsed_saved_and_resumed():
         ppo,
         ("@dataclass(kw_only=True)\n", nested + "@dataclass(kw_only=True)\n"),
         ("    # Collecting\n", added),
-        (
-            "        batch_size = args.num_envs",
-            "        SEEN.append(args)\n        batch_size = args.num_envs",
-        ),
-        ("EPISODE_CAP = 10_000", "SEEN = []\nEPISODE_CAP = 10_000"),
+        ("        agent = policy.agent\n", "        agent = policy.agent\n        SEEN.append(args)\n"),
+        ("class Agent(", "SEEN = []\nclass Agent("),
     )
     run_with(script, *flags(script), "--no-bonus", "--bonus.scale", 0.5, "--shift", -3)
     run_with(script, "--resume", "run", "--total-timesteps", 256)
@@ -102,7 +84,7 @@ def test_numpy_numbers_train_resume_and_load():
 def test_a_setting_or_a_state_that_could_not_be_loaded_is_never_saved():
     with pytest.raises(ppo.RunError, match="plain numbers, text, lists or dicts: env_kwargs"):
         train(ppo, None, {"thing": object()})
-    odd = "type('Odd', (), {'state_dict': lambda _: {'when': timedelta(1)}})()"
+    odd = "type('Odd', (), {'state_dict': lambda _: {'when': Path()}})()"
     script = edited(ppo, ("dict[str, Any] = {}  # name any", f"dict[str, Any] = {{'odd': {odd}}}  #"))
     with pytest.raises(script.RunError, match="could not be read back"):
         train(script)
@@ -115,34 +97,61 @@ def test_dropout_and_batch_norm_leave_the_ratio_at_one_and_actions_repeatable(sc
     frozen = {"max_kl": 1e-14} if script.SCRIPT == "trpo" else {}
     policy = train(script, env_id="Pendulum-v1" if frozen else "CartPole-v1", learning_rate=0, **frozen)
     assert max(logged("losses/approx_kl")) < 1e-10 and "stay in eval mode" in capsys.readouterr().err
-    obs = np.random.default_rng(0).normal(size=(20, policy.translator.obs_size))
+    obs = np.random.default_rng(0).normal(size=(20, *policy.obs_space.shape))
     assert np.array_equal(policy(obs, deterministic=True), policy(obs, deterministic=True))
 
 
-def test_rpo_perturbs_the_update_and_not_the_stored_log_probs():
-    script = as_in_the_guide(ppo_continuous, "RPO")
-    ours, stock = rollout(script), rollout(ppo_continuous)
-    assert torch.equal(ours.batch.old_log_probs, stock.batch.old_log_probs)
-    # A shift that is uniform in ±α costs a unit Gaussian α²/6 of KL. Noise on both sides would double it.
-    train(script, num_steps=1024, total_timesteps=2048, learning_rate=0, rpo_alpha=0.5)
-    assert logged("losses/approx_kl") == approx([0.5**2 / 6], rel=0.15)
+# The env pays triple, the actor always takes the action that pays, and the loss moves only a new weight.
+ENV_EDIT = "env = gym.wrappers.TransformReward(env, lambda reward: 3 * reward)"
+EDITS = [
+    ("# Add your wrappers here: env = MyWrapper(env)", ENV_EDIT),
+    (
+        "        self.choices = choices",
+        "        self.mark = nn.Parameter(torch.zeros(()))\n        self.choices = choices",
+    ),
+    ("scores = self.actor(obs) + noise", "scores = self.actor(obs) + noise + torch.tensor([0, 1e3])"),
+    (
+        "    loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss",
+        "    loss = -agent.mark",
+    ),
+]
+STEP, UPDATES = 2.5e-4, 8  # Adam's step under a constant gradient, and how many a small run takes
 
 
-def test_rnd_pays_for_novelty_and_its_networks_survive_a_resume():
-    script = as_in_the_guide(ppo, "RND")
-    settings = small_settings(ppo, "FiveSteps", anneal_lr=False, num_steps=30, total_timesteps=240)
-    script.train(script.Args(run_dir="straight", **settings))
-    script.train(script.Args(run_dir="run", **settings | {"total_timesteps": 120}))
-    halfway, before = checkpoint()["extra_state"], contents()
-    with pytest.raises(ppo.RunError, match="cannot restore predictor, rnd_optimizer, target"):
-        run_with(ppo, "--resume", "run")
-    assert contents() == before
+class Filmable(Bandit):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
 
-    run_with(script, "--resume", "run", "--total-timesteps", 240)
-    final, straight = checkpoint()["extra_state"], checkpoint("straight")["extra_state"]
-    assert torch.equal(flat(final["predictor"].values()), flat(straight["predictor"].values()))
-    assert not torch.equal(flat(final["predictor"].values()), flat(halfway["predictor"].values()))
-    assert torch.equal(saved_weights(), saved_weights("straight"))
-    assert logged("losses/novelty") == sorted(logged("losses/novelty"), reverse=True)
-    assert set(logged("charts/episodic_return")) == {5}  # scores stay the env's own
-    ppo.train(small_args(ppo, "FiveSteps", init_from="run", run_dir="plain"))
+    def __init__(self, render_mode=None):
+        super().__init__()
+        self.render_mode = render_mode
+
+    def render(self):
+        return np.zeros((16, 16, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    "words, score, runs",
+    [
+        ("--resume run --total-timesteps 256", 3, 2),
+        ("--init-from first", 3, 2),
+        ("--eval run", 3, 1),
+        ("--eval-every 64", 3, 1),
+        ("--wrappers gymnasium.wrappers:ClipReward(0,0.5)", 1.5, 1),
+        ("--async-envs", 3, 1),
+        ("--capture-video", 3, 1),
+    ],
+)
+def test_edits_to_the_env_the_model_and_the_loss_run_under_every_flag(words, score, runs):
+    script, (flag, *values) = edited(ppo, *EDITS), words.split()
+    settings = {"env_id": "test_edits:Filmable", "anneal_lr": False, "eval_episodes": 8}
+    if flag in ("--resume", "--init-from", "--eval"):
+        train(script, run_dir=values[0], **settings)
+        Path(values[0], "eval.json").unlink()
+    fresh = [] if flag in ("--resume", "--eval") else flags(ppo, **settings)
+    Command("copied.py", *fresh, flag, *values).succeeds()
+
+    assert {episode[1] for episode in episodes()} == set(read_json("run/eval.json")["returns"]) == {score}
+    assert checkpoint()["agent"]["mark"].item() == approx(runs * UPDATES * STEP, rel=1e-3)
+    if flag == "--eval-every":
+        assert logged("eval/mean_return") == [3, 3] and script.load_policy("run/best").agent.mark > 0
+    assert len(list(Path("run").glob("videos/*.mp4"))) == (flag == "--capture-video")

@@ -1,7 +1,9 @@
 """An exported file gives the policy's own actions for raw observations, or it is not written."""
 
+import re
 import shutil
 import signal
+import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -20,9 +22,8 @@ import reinforce
 import trpo
 from envs import TARGETS, Bandit
 from general_envs import Gauntlet
-from helpers import TESTS, checkpoint, contents, train
+from helpers import TESTS, checkpoint, contents, read_json, train
 from onefile_rl.export import command as export
-from onefile_rl.export import graphs
 
 NESTED = spaces.Dict(
     [
@@ -58,12 +59,17 @@ def train_lively(script, **settings):
     train(script, **settings, total_timesteps=64)
     saved = checkpoint()
     saved["agent"]["actor.4.weight"] *= 150
+    saved["samples"] = None
     torch.save(saved, "run/checkpoint.pt")
     return script.load_policy("run")
 
 
 def run_onnx(inputs, path="run/policy.onnx"):
     return onnxruntime.InferenceSession(path).run(None, inputs)
+
+
+def run_pt2(*inputs):
+    return torch.export.load("run/policy.pt2").module()(*map(torch.tensor, inputs)).numpy()
 
 
 def nested_batch():
@@ -90,26 +96,50 @@ def test_onnx_takes_each_part_of_a_nested_observation(script, kind, capsys):
     assert str(TESTS.parent).encode() not in Path("run/policy.onnx").read_bytes()
 
 
-@pytest.mark.parametrize("kind", TARGETS)
-def test_the_graph_maps_onto_every_action_space(kind):
-    own = (ppo_continuous, dppo) if isinstance(TARGETS[kind][0], spaces.Box) else (ppo,)
+@pytest.mark.parametrize("number, kind", list(enumerate(TARGETS)))
+def test_a_program_maps_onto_every_action_space(number, kind):
+    own = (ppo_continuous, dppo, trpo) if isinstance(TARGETS[kind][0], spaces.Box) else (ppo, trpo)
+    takers = (*own, reinforce)
+    policy = train_lively(
+        takers[number % len(takers)], env_id="ShowsKind-v0", env_kwargs={"kind": kind}, norm_obs=True
+    )
+    export.main(["run", "--format", "pt2"])
     singles, inputs = nested_batch()
-    for script in (*own, reinforce):
-        policy = train_lively(script, env_id="ShowsKind-v0", env_kwargs={"kind": kind}, norm_obs=True)
-        actions = graphs.graph_of(policy).module(*map(torch.from_numpy, inputs.values()))
-        assert_same_actions(actions.detach().numpy(), policy, singles)
-        shutil.rmtree("run")
+    assert_same_actions(run_pt2(*inputs.values()), policy, singles)
+
+
+def test_noise_samples_from_the_policy_and_the_runs_score_is_told_apart(capsys):
+    policy = train(ppo, "Target", {"kind": "multi_discrete"}, ortho_init=False, eval_episodes=3)
+    sampled = read_json("run/eval.json")["mean_return"]
+    export.main(["run"])
+    printed = capsys.readouterr().out
+    assert f"score of {sampled:.5g} was of sampled actions" in printed and "may score otherwise" in printed
+
+    obs, noise = np.zeros((20_000, 1), np.float32), np.random.default_rng(0).standard_normal((20_000, 8), "f")
+    noise[0] = 0
+    (actions,) = run_onnx({"obs": obs, "noise": noise})
+    assert np.array_equal(actions[0], policy(obs[0], deterministic=True))
+    logits = policy.agent.actor(torch.zeros(1)).detach().split([3, 5])
+    for part, own in zip(actions.T, logits, strict=True):
+        assert np.bincount(part) / len(part) == pytest.approx(own.softmax(0).numpy(), abs=0.012)
+
+    ppo.evaluate("run", deterministic=True)
+    likeliest = read_json("run/eval.json")["mean_return"]
+    export.main(["run", "--format", "pt2"])
+    printed = capsys.readouterr().out
+    assert f"{likeliest:.5g} was of deterministic" in printed and f"{sampled:.5g} was of sampled" in printed
 
 
 def test_atari_takes_frames_as_bytes(capsys):
     policy = train(ppo_atari, num_steps=2, total_timesteps=4, ortho_init=False)
-    frames = graphs.draw_frames()["obs"][:20].flip(1, 2)
+    frames = (torch.rand(20, 4, 7, 7) < 0.1).byte().mul(200).repeat_interleave(12, 2).repeat_interleave(12, 3)
     saved = checkpoint()
     saved["args"]["bf16"] = True
     # A new network gives every screen one action, unless its preferences are levelled.
     saved["agent"]["actor.bias"] -= policy.agent.look(frames)[0].detach().mean(0) + np.log(4)
     saved["agent"]["actor.bias"] *= 1000
     saved["agent"]["actor.weight"] *= 1000
+    saved["samples"] = None
     torch.save(saved, "run/checkpoint.pt")
     export.main(["run"])
     assert "checked in float32" in capsys.readouterr().err
@@ -118,19 +148,22 @@ def test_atari_takes_frames_as_bytes(capsys):
     assert_same_actions(run_onnx({"obs": frames})[0], policy, frames)
 
 
-def test_a_format_1_run_becomes_a_torch_program():
-    shutil.copytree(TESTS / "format1/ppo_continuous", "run")
+@pytest.mark.parametrize("folder", ["format1/ppo_continuous", "format2/ppo_continuous/best"])
+def test_an_older_run_becomes_a_torch_program_that_can_sample(folder):
+    shutil.copytree(TESTS / folder, "run")
     export.main(["run", "--format", "pt2"])
     policy = ppo_continuous.load_policy("run")
-    observations = torch.randn(5, policy.translator.obs_size)
-    actions = torch.export.load("run/policy.pt2").module()(observations)
-    assert_same_actions(actions.numpy(), policy, observations.numpy())
+    observations = np.random.default_rng(0).standard_normal((5, 3), "f")
+    assert_same_actions(likeliest := run_pt2(observations), policy, observations)
 
-
-def write_copy(old, new):
-    source = Path(ppo.__file__).read_text()
-    assert source.count(old) == 1
-    Path("my ppo.py").write_text(source.replace(old, new))
+    module = torch.export.load("run/policy.pt2").module()
+    module.noise = torch.linspace(-0.5, 0.5, 5)[:, None]
+    moved = 2 * policy.agent.log_std.exp() * module.noise  # Pendulum's torque is in [-2, 2]
+    assert module(torch.tensor(observations)).numpy() == pytest.approx(
+        likeliest + moved.detach().numpy(), abs=1e-5
+    )
+    with zipfile.ZipFile("run/policy.pt2") as archive:
+        assert not re.search(rb"\w\.py\b", b"".join(map(archive.read, archive.namelist())))
 
 
 def test_the_general_policy_exports_with_its_state_and_mask():
@@ -154,38 +187,35 @@ def test_the_general_policy_exports_an_image_alone():
     assert run_onnx({"obs": images})[0].tolist() == policy(images, deterministic=True).tolist()
 
 
-@pytest.mark.parametrize(
-    "old, new, cause",
-    [
-        ("flat_obs.clip(-10, 10)", "-flat_obs", "differ from the policy's by 1, .* nothing was written"),
-        ("self.actor(obs) + noise", "self.actor(obs) + int(obs.sum() > 0)", "torch cannot export"),
-    ],
-)
-def test_a_copy_that_the_graph_cannot_follow_leaves_the_old_file(old, new, cause):
-    train_lively(ppo, norm_obs=True)
-    write_copy(old, new)
-    Path("run/policy.pt2").write_text("an earlier export")
-    before = contents()
-    with pytest.raises(SystemExit, match=f"^error: .*{cause}[^\n]*$"):
-        export.main(["run", "--script", "my ppo.py", "--format", "pt2"])
-    assert contents() == before
-
-
 def test_bad_input_gets_one_line():
     train(ppo, env_id="ShowsKind-v0", env_kwargs={"one_of": True})
-    swept = shutil.copytree("run", "mine__Env____1__abcdef/best")
-    for name, change in {"named": {"script": "../mine"}, "added": {"args": {"beta": 1}}}.items():
+    swept = shutil.copytree(TESTS / "format2/ppo/best", "mine__Env____1__abcdef/best")
+    added = {"args": checkpoint()["args"] | {"beta": 1}}
+    for name, change in {"named": {"script": "../mine"}, "added": added}.items():
         torch.save(checkpoint() | change, Path(shutil.copytree("run", name), "checkpoint.pt"))
     Path(shutil.copytree("run", "cut"), "checkpoint.pt").write_text("cut short")
+    Path("released.py").write_text("SCRIPT, FORMAT_VERSION = 'ppo', 2\nArgs = train = load_policy = None")
     for words, cause in [
         (["absent"], "not a run folder"),
         (["cut"], "damaged"),
         (["run"], "cannot export OneOf"),
-        (["run", "--output", "run/checkpoint.pt"], "must end in .onnx"),
+        (["run", "--output", "policy.pt2"], "must end in .onnx"),
+        (["run", "--script", "released.py"], "earlier release"),
         (["run", "--script", "trpo"], "written by ppo.py"),
-        (["named"], "trained by ../mine.py: give that file with --script"),
+        (["named"], "trained by ../mine.py: give the copy that trained it with --script"),
         ([swept], "trained by mine.py"),
         (["added"], "has the setting beta"),
     ]:
         with pytest.raises(SystemExit, match=f"^error: .*{cause}"):
             export.main(words)
+
+
+def test_the_output_cannot_be_one_of_a_runs_own_files():
+    train(ppo)
+    shutil.copytree("run", "other")
+    Path("link.onnx").symlink_to("run/episodes.csv")
+    before = contents(".")
+    for output in ("run/checkpoint.pt", "run/source/a.onnx", "other/events.out.tfevents.onnx", "link.onnx"):
+        with pytest.raises(SystemExit, match="would overwrite part of the run"):
+            export.main(["run", "--output", output])
+    assert contents(".") == before

@@ -87,7 +87,7 @@ class Array(NDArrayOperatorsMixin):
         self.tensor[as_index(index)] = tensor_of(value, self.dtype)
 
     def astype(self, dtype: Any, **_layout: Any) -> "Array":
-        return Array(tensor_of(self, dtype).clone())
+        return Array(tensor_of(self, dtype).clone(memory_format=torch.contiguous_format))
 
     def copy(self) -> "Array":
         return Array(self.tensor.clone())

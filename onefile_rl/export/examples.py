@@ -39,7 +39,10 @@ def disassemble(space: Space, value: Any) -> list[Any]:
 
 
 def draw_observations(space: Space, mean: np.ndarray, var: np.ndarray, is_wide: bool) -> Inputs:
-    """From all over the space, and from where training went. Wide ones stray up to 10,000 times as far."""
+    """From all over the space, and from where training went, unless its mean is NaN.
+
+    Wide ones stray up to 10,000 times as far.
+    """
     random, examples, start = np.random.default_rng(int(is_wide)), {}, 0
     for name, part in parts_of(space):
         if name in examples:
@@ -53,7 +56,8 @@ def draw_observations(space: Space, mean: np.ndarray, var: np.ndarray, is_wide: 
             ends = np.where(is_bounded, low, -3 * reach), np.where(is_bounded, high, 3 * reach)
             rows = random.uniform(*ends, shape)
             centre, spread = mean[columns].reshape(part.shape), np.sqrt(var[columns]).reshape(part.shape)
-            rows[::2] = random.normal(centre, spread * reach, shape)[::2]  # or the clip might hide everything
+            usual = random.normal(centre, spread * reach, shape)  # or the clip might hide every difference
+            rows[::2] = np.where(np.isnan(usual), rows, usual)[::2]
             rows = (rows if part.dtype.kind == "f" else rows.round()).clip(low, high)
             rows = rows.clip(-6e4, 6e4) if part.dtype == np.float16 else rows
         else:

@@ -28,7 +28,7 @@ def load_policy(folder: Path, checkpoint: dict[str, Any], copy: Path | None) -> 
     if getattr(script, "FORMAT_VERSION", 0) < 3:
         raise CommandError(f"{path} is of an earlier release: make its edits in today's {script.SCRIPT}.py")
     # The checkpoint's few samples would miss an edit that shows only on rare observations.
-    edit = kept and script.SCRIPT == name and first_difference(kept, script.SOURCE, "Policy")
+    edit = kept and name == script.SCRIPT and first_difference(kept, script.SOURCE, "Policy")
     if edit and not copy:
         raise CommandError(f"{folder} was trained with another {edit} than {path.name}'s: {advice}")
     try:

@@ -1,0 +1,42 @@
+"""The diffs of docs/changing.md, applied as a reader would, and the envs that show them at work."""
+
+import re
+from pathlib import Path
+
+from gymnasium import spaces
+
+import ppo
+import ppo_continuous
+from envs import Bandit
+from helpers import ROOT, edited
+
+PAGE = (ROOT / "docs/changing.md").read_text()
+SECTIONS = {section.split("\n")[0].split(":")[0]: section for section in PAGE.split("\n## ")[1:]}
+DIFFS = {name: re.findall(r"```diff\n(.*?)```", section, re.DOTALL) for name, section in SECTIONS.items()}
+RECIPES = [name for name in DIFFS if DIFFS[name]]
+
+
+def follow(name):
+    """The edited script. A diff may leave out the comment at the end of a line."""
+    script = ppo_continuous if "ppo_continuous.py" in SECTIONS[name] else ppo
+    source, edits = Path(script.__file__).read_text(), []
+    for hunk in re.split(r"(?m)^@@.*\n", "@@\n".join(DIFFS[name])):
+        lines = hunk.splitlines()
+        old, new = ([line[1:] + "\n" for line in lines if not line.startswith(sign)] for sign in "+-")
+        (found,) = re.findall(
+            "(?m)^" + "".join(re.escape(line[:-1]) + r"(?:  # .*)?\n" for line in old), source
+        )
+        edits.append((found, "".join(new)))
+    return edited(script, *edits)
+
+
+class Speeding(Bandit):
+    """Pays the chosen speed and costs its square, so the best policy with no limit has a cost of 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = spaces.Discrete(5)
+
+    def step(self, action):
+        speed, self.t = action / 4, self.t + 1
+        return self.observe(), speed, self.t == 10, False, {"cost": speed**2}
