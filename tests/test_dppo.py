@@ -271,6 +271,15 @@ def test_the_manuals_command_listens_on_loopback_only_and_restarts_a_run_whose_w
     assert [step for step, _ in curves(folder)["losses/kl"]] == [128, 256, 384, 512, 640]
 
 
+def test_workers_can_train_twice_in_one_launch():
+    Path("logs/attempt_0").mkdir(parents=True)
+    twice = "[train(dppo, run_dir=name, eval_episodes=1) for name in 'ab']"
+    Path("twice.py").write_text(f"import dppo\nfrom helpers import train\n{twice}")
+    log = os.path.abspath("logs/attempt_0/0/error.json")  # as torchrun names it
+    finish(launch("twice.py", LOCAL_WORLD_SIZE="2", TORCHELASTIC_ERROR_FILE=log))
+    assert torch.equal(saved_weights("a"), saved_weights("b"))
+
+
 def test_the_writers_evaluation_stops_every_worker():
     settings = {"total_timesteps": 1e9, "eval_every": 256, "eval_episodes": 1, "stop_at_return": 0}
     finish(launch(dppo, *flags(dppo, "Cue", log_info=("t",), **settings)))

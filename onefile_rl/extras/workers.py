@@ -94,14 +94,18 @@ def join_workers() -> Iterator[None]:
 
 def meeting_place() -> dist.Store:
     """torch's connections have no authentication, so on one machine they stay off the network."""
-    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"] and sys.platform != "win32":
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
-        if (log := Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))).name == "error.json":
-            return dist.FileStore(str(log.parents[1] / "store"), -1)  # in torchrun's folder for this attempt
-    # After a restart, torchrun's store still holds the dead workers' addresses.
+    is_local = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"] and sys.platform != "win32"
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if is_local else ():
+        os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
+    log = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # LAUNCH/attempt_N/RANK/error.json
+    if is_local and log.name == "error.json":
+        store: dist.Store = dist.FileStore(str(log.parents[1] / "store"), -1)
+    else:
+        store = next(dist.rendezvous("env://"))[0]
+    # After a restart or an earlier call of `train`, the store still holds the old addresses.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(attempt, next(dist.rendezvous("env://"))[0])
+    meeting = store.add(f"meetings/{attempt}/{os.environ['RANK']}", 1)
+    return dist.PrefixStore(f"{attempt}/{meeting}", store)
 
 
 @contextmanager
