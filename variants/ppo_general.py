@@ -705,12 +705,12 @@ def flatten_mask(space: Any, mask: Any) -> np.ndarray:
     if mask is None or not size:
         return np.ones(size, bool)
     if parts and isinstance(mask, dict):
-        require(mask.keys() & dict(parts).keys(), f"an action mask has none of the keys of {space}")
+        require(mask.keys() & dict(parts).keys(), "an action mask has none of the action's keys")
         return np.concatenate([flatten_mask(part, mask.get(key)) for key, part in parts])
     if parts and isinstance(mask, tuple) and len(mask) == len(parts):
         return np.concatenate([flatten_mask(part, own) for (_, part), own in zip(parts, mask, strict=True)])
     flags = join(mask)
-    require(flags.dtype.kind in "biuf" and (flags >= 0).all(), f"an action mask is not flags: {mask!r:.200}")
+    require(flags.dtype.kind in "biuf" and (flags >= 0).all(), "an action mask is not flags, such as 1 and 0")
     is_per_bit = flags.shape[-len(space.shape or ()) :] == space.shape and flags.dtype != bool
     if isinstance(space, spaces.MultiBinary) and is_per_bit and flags.shape != (*space.shape, 2):
         bits = flags.reshape(-1, size // 2)[-1]  # 0 or 1 fixes a bit, and 2 leaves it free
@@ -733,7 +733,7 @@ def add_masks(rows: np.ndarray, masks: Any, space: Any, acting: Any = True) -> n
         flags[acting] = masks[acting]  # the usual batch, sooner
     else:
         is_by_env = isinstance(masks, tuple) and isinstance(space, spaces.Discrete | spaces.MultiBinary)
-        for i in np.flatnonzero(acting):
+        for i in np.flatnonzero(acting).tolist():
             mask = None
             with suppress(LookupError, TypeError):
                 mask = masks[i] if is_by_env else row_of(masks, i)
@@ -838,15 +838,15 @@ class Policy(nn.Module):
         return self.to_env_actions(actions.cpu().numpy())
 
     def forward(self, obs: Any, deterministic: bool = False, action_mask: Any = None) -> Any:
-        batch = split_batch(self.obs_space, obs)
-        rows = np.array([flatten(self.obs_space, one) for one in batch or [obs]])
+        size = count_batch(self.obs_space, obs)
+        rows = flatten_batch(self.obs_space, obs, size) if size else flatten(self.obs_space, obs)[None]
         if action_mask is None and self.needs_mask:
             action_mask = find_mask(None, obs, {})
             require(action_mask is not None, "this policy was trained with masks: call it with action_mask=")
         if action_mask is not None:
-            rows = add_masks(rows, action_mask if batch else [action_mask], self.action_space)
+            rows = add_masks(rows, action_mask if size else [action_mask], self.action_space)
         actions = self.pick(rows, deterministic)
-        return actions if batch else row_of(actions, 0)
+        return actions if size else row_of(actions, 0)
 
     def reset(self, rows: Any = None) -> None:
         """Forget the episode so far: in every row of a batch, or in `rows`."""
@@ -1149,14 +1149,15 @@ def assemble(space: Any, values: Iterator[Any]) -> Any:
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
-def split_batch(space: Any, obs: Any) -> list[Any] | None:
+def count_batch(space: Any, obs: Any) -> int:
+    """The size of a batch, or 0 for a single observation."""
     part, values = space, obs
     with suppress(TypeError, ValueError, LookupError):
         while parts := parts_of(part):  # a batch of a Dict is a dict of batches
             part, values = parts[0][1], values[parts[0][0]]
         if np.ndim(values) > 0 and np.shape(values)[1:] == part.shape:
-            return list(gym.vector.utils.iterate(gym.vector.utils.batch_space(space), obs))
-    return None
+            return len(values)
+    return 0
 
 
 def describe(space: Any) -> dict[str, Any]:

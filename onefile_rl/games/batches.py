@@ -27,7 +27,7 @@ class Games(VectorEnv):
 
     def show(self) -> tuple[Any, dict[str, Any]]:
         masks = [info.get("action_mask") for _, info in self.views]
-        info = {"action_mask": masks} if any(mask is not None for mask in masks) else {}
+        info = {"action_mask": stack_masks(masks)} if any(mask is not None for mask in masks) else {}
         return stack(self.single_observation_space, [obs for obs, _ in self.views]), info
 
     def render(self) -> None:
@@ -36,6 +36,12 @@ class Games(VectorEnv):
     def close_extras(self, **_: Any) -> None:
         for game in self.games:
             game.close()
+
+
+def stack_masks(masks: list[Any]) -> Any:
+    """One array if they allow it, which is the quickest form for the script to read."""
+    is_alike = all(isinstance(mask, np.ndarray) and mask.shape == masks[0].shape for mask in masks)
+    return np.array(masks) if is_alike else masks
 
 
 def stack(space: Any, items: list[Any]) -> Any:

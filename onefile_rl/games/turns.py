@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
 from onefile_rl.console import CommandError
-from onefile_rl.games.batches import Games, stack
+from onefile_rl.games.batches import Games, stack, stack_masks
 
 PATIENCE = 10_000  # moves or games in a row that may pass with no turn for the learner
 
@@ -105,7 +105,7 @@ class SelfPlay(Games):
         observations, masks = map(list, zip(*views.values(), strict=True))
         policy.state = np.array([self.memories.get(row, policy.blank["state"][0]) for row in views])
         batch = stack(self.single_observation_space, observations)
-        moves = policy(batch, action_mask=masks if policy.needs_mask else None)
+        moves = policy(batch, action_mask=stack_masks(masks) if policy.needs_mask else None)
         self.memories |= zip(views, policy.state, strict=True)
         return list(iterate(self.action_space, moves))
 
