@@ -46,6 +46,21 @@ class GeneralScript(Script, Protocol):
     time_limit: Callable[[Any, Any], int]
 
 
+class Policy(Protocol):
+    """What `export` traces and calls. Atari's has only the agent and the call."""
+
+    agent: Any  # its draw_noise; Atari's act and bf16; the general variant's choices
+    obs_space: Any
+    action_space: Any
+    norm_obs: bool
+    moments: Any  # its mean and var
+    choose: Callable[..., tuple]
+    to_env_actions: Callable[[Any], Any]
+    # The general variant's also has vector, needs_mask, blank and state.
+
+    def __call__(self, obs: Any, deterministic: bool = False) -> Any: ...
+
+
 class Run(Protocol):
     args: Any
     budget: int

@@ -60,7 +60,7 @@ def load(path: Path) -> Script:
     sys.path.insert(0, str(path.resolve().parent))  # as `python FILE` does
     module = sys.modules[name] = module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        exec(compile(path.read_bytes(), path.resolve(), "exec"), vars(module))  # and no __pycache__
     except (ImportError, SyntaxError) as error:
         raise CommandError(f"cannot import {path}: {error}") from error
     if missing := [need for need in ("Args", "SCRIPT", "train", "load_policy") if not hasattr(module, need)]:

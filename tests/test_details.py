@@ -66,8 +66,12 @@ def test_detail_04_learning_rate_annealing(script, on, fractions):
 def test_detail_05_gae(script, monkeypatch):
     run = rollout(script, num_envs=1, num_steps=2, num_minibatches=1, gamma=0.5, gae_lambda=0.5)
     run.buffer.rewards[:, 0], values = [1, 2], iter(torch.tensor([[3.0, 4], [4, 8]]))
-    monkeypatch.setattr(run.agent, "value", lambda _: next(values))  # of the observations, then of the next
-    batch = script.make_batch(run.agent, run.buffer, run.args)
+    if script is ppo_atari:  # which keeps the values from acting
+        run.buffer.values[:, 0], run.buffer.next_values[:, 0] = values
+        batch = script.make_batch(run.buffer, run.args)
+    else:
+        monkeypatch.setattr(run.agent, "value", lambda _: next(values))  # of obs, then of next_obs
+        batch = script.make_batch(run.agent, run.buffer, run.args)
     assert batch.advantages.tolist() == [0 + 0.25 * 2, 2]
     assert batch.returns.tolist() == [3.5, 6]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -250,8 +251,8 @@ def test_every_flag_has_help(script):
     text = " ".join(Command(script, "--help", COLUMNS="300").succeeds().stdout.split())
     source = Path(script.__file__).read_text()
     for name in vars(script.Args()):
-        line = next(line for line in source.splitlines() if line.startswith(f"    {name}: "))
-        assert flag(name) in text and line.split("  # ")[1][:20] in text
+        above, beside = re.search(rf"(?:# (.*)\n)?    {name}: [^#\n]*(?:# (.*))?", source).groups()
+        assert flag(name) in text and (beside or above)[:20] in text
 
 
 def test_the_progress_line_tells_a_tiny_kl_from_none(capsys):

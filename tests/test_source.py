@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import dppo
 import ppo
@@ -11,7 +12,18 @@ import ppo_continuous
 import ppo_general
 import reinforce
 import trpo
-from helpers import checkpoint, contents, each, edited, read_json, run_with, small_args, train
+from helpers import (
+    checkpoint,
+    contents,
+    each,
+    edited,
+    flat,
+    read_json,
+    run_with,
+    saved_weights,
+    small_args,
+    train,
+)
 
 TANH = ("return self.actor(obs) + noise", "return self.actor(obs).tanh() + noise")
 OTHER_POLICIES = {
@@ -107,3 +119,9 @@ def test_every_evaluation_is_kept():
     earlier = [json.loads(line) for line in Path("run/earlier-evals.jsonl").read_text().splitlines()]
     latest = [read_json("run/eval.json"), read_json("run/eval-other.json")]
     assert [len(result["returns"]) for result in earlier + latest] == [7, 1, 3, 2, 5, 4]
+
+
+def test_a_copy_that_samples_by_itself_opens_its_own_run():
+    copy = edited(ppo_continuous, (TANH[0], "return torch.normal(self.actor(obs), self.log_std.exp())"))
+    train(copy)
+    assert torch.equal(flat(copy.load_policy("run").agent.state_dict().values()), saved_weights())
