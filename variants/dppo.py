@@ -1050,7 +1050,8 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
     args = replace(package.reopen(saved, run_dir) if package else Args(**known), device=device)
     with torch.random.fork_rng(devices=[]):  # building a network must not disturb the caller's stream
         policy = Policy(build(**saved["spaces"]["observation"]), build(**saved["spaces"]["action"]), args)
-    with suppress(RuntimeError):  # the weights do not fit
+    with suppress(RuntimeError), torch.random.fork_rng(devices=[]):  # raised if the weights do not fit
+        torch.set_rng_state(saved["rng"])  # as when the samples were answered, in case `act` draws
         policy.agent.load_state_dict(saved["agent"])
         policy.moments.load_state_dict(saved["normalizers"]["obs"])
         if not saved["samples"] or policy.agrees_with(*saved["samples"]):  # older runs have none
