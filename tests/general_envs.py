@@ -291,6 +291,10 @@ class RegisteredSimulator(Simulator, gym.Env):
 gym.register("RegisteredSimulator-v0", RegisteredSimulator, kwargs={"num_envs": 2, "quirk": "once"})
 
 
+def made_by_gymnasium():
+    return gym.make("RegisteredSimulator-v0")
+
+
 class SingleSimulator(Probe):
     def __init__(self):
         super().__init__()

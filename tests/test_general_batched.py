@@ -119,6 +119,7 @@ def test_a_batched_env_of_another_form_gets_a_line_that_names_it(declares, quirk
         (on("Simulator", quirk="once") | {"num_envs": None}, 4),
         (on("simulator_of_three") | {"num_envs": None}, 3),
         (on("RegisteredSimulator-v0"), 2),
+        (on("made_by_gymnasium"), 2),
         (on("SingleSimulator") | {"num_envs": 1}, 1),
     ],
 )

@@ -487,10 +487,7 @@ def make_env(args: Args) -> Any:
     elif matches and matches[-1].vector_entry_point and (args.batched or not matches[-1].entry_point):
         env = gym.make_vec(args.env_id, size, "vector_entry_point", **args.env_kwargs)
     else:
-        env = gym.make(args.env_id, **{"disable_env_checker": True, **args.env_kwargs})
-        if is_batched(env.unwrapped):  # as Isaac Lab registers its tasks
-            require(not time_limit(env, args), "a batched env must keep its own time limit")
-            env = env.unwrapped
+        env = peel(gym.make(args.env_id, **{"disable_env_checker": True, **args.env_kwargs}))
     env = extras().wrap(env, args.wrappers) if args.wrappers else env
     # Add your wrappers here: env = MyWrapper(env)
     is_normalized = ask(env, "obs_rms") or any(ask_each(env, "has_wrapper_attr", "obs_rms"))
@@ -507,7 +504,7 @@ def call_factory(factory: Callable, size: int, args: Args) -> Any:
         kwargs = {key: offers[key] for key in offers if key in takes or is_envpool(factory)} | kwargs
     elif "max_episode_steps" not in takes:
         kwargs.pop("max_episode_steps", None)
-    env, limit = factory(**kwargs), args.env_kwargs.get("max_episode_steps")
+    env, limit = peel(factory(**kwargs)), args.env_kwargs.get("max_episode_steps")
     if isinstance(env, gym.Env) and not is_batched(env):
         spec = gym.envs.registration.EnvSpec("Factory-v0", lambda **_: env, disable_env_checker=True)
         return gym.make(spec, limit)
@@ -517,6 +514,14 @@ def call_factory(factory: Callable, size: int, args: Args) -> Any:
     require(is_batched(env), f"{args.env_id} gave neither a gymnasium.Env nor a batched env, with {needs}")
     require(not limit or "max_episode_steps" in kwargs, "a batched env must keep its own time limit")
     return env
+
+
+def peel(env: Any) -> Any:
+    """Isaac Lab's batches come from `gym.make`, whose own wrappers would hide what they are."""
+    inner = env
+    while type(inner) in (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker):
+        inner = inner.env
+    return inner if is_batched(inner) else env
 
 
 def ask(env: Any, name: str) -> Any:
@@ -597,9 +602,8 @@ def open_env(args: Args) -> tuple[Any, Args]:
         on_failure.callback(close_env, env)
         args, has_mask = decide(args, env), False
         if choices_in(spaces_of(env)[1]):
-            has_mask = (
-                find_mask(env, *reset_env(env, **seeded(env, *hash_seeds([args.seed], 1, 5)))) is not None
-            )
+            obs, info = reset_env(env, **seeded(env, *hash_seeds([args.seed], 1, 5)))
+            has_mask = find_mask(env, obs, info) is not None
         kind = "batched" if is_batched(env) else "single, with no vector entry point or single_action_space"
         require(args.batched == is_batched(env), f"--batched is {args.batched}, but {args.env_id} is {kind}")
         if args.batched and not args.eval:
@@ -624,9 +628,8 @@ def seeded(env: Any, seed: int) -> dict[str, int]:
 
 
 def step_env(env: Any, action: Any) -> tuple:
-    return unpack(
-        env.step(action), 5, "the env's step must return (obs, reward, terminated, truncated, info)"
-    )
+    rule = "the env's step must return (obs, reward, terminated, truncated, info)"
+    return unpack(env.step(action), 5, rule)
 
 
 def unpack(outcome: Any, length: int, rule: str) -> tuple:
@@ -816,6 +819,8 @@ class Policy(nn.Module):
 
     def to_env_actions(self, actions: np.ndarray) -> Any:
         """One batch, as a batched env takes it: for a Dict, a dict of batches."""
+        if self.maps[0].space is self.action_space:  # the usual case, sooner
+            return self.maps[0](actions)
         parts = (part(actions[:, columns]) for part, columns in zip(self.maps, self.columns, strict=True))
         return assemble(self.action_space, parts)
 
@@ -928,6 +933,8 @@ class BatchedEnvs:
         self.mode = str(getattr(mode, "value", mode)).replace("_", "").replace("-", "").lower()
 
     def to_arrays(self, tree: Any) -> Any:
+        if not self.device:
+            return tree
         return nested(lambda x: x.numpy(force=True) if isinstance(x, Tensor) else x, tree)
 
     def to_tensors(self, tree: Any) -> Any:
@@ -986,12 +993,12 @@ class BatchedEnvs:
             flat = flatten(self.obs_space, self.to_arrays(row_of(final_obs, i, self.size)))
             row[: len(flat)] = flat
         for key in self.args.log_info:
-            with suppress(LookupError, TypeError):  # Gymnasium marks the rows that have a key in "_key"
+            with suppress(LookupError, TypeError, ValueError):  # Gymnasium's "_key" says which rows have it
                 if not isinstance(last, dict):
-                    numbers[key] = last[i][key]
+                    numbers[key] = float(last[i][key])
                 elif f"_{key}" not in last or last[f"_{key}"][i]:
-                    numbers[key] = last[key][i]
-        return row, deepcopy(self.to_arrays(numbers))
+                    numbers[key] = float(last[key][i])
+        return row, numbers
 
 
 class Envs:
@@ -1043,7 +1050,7 @@ class Envs:
         rewards = self.scale(rewards, real) if self.args.norm_reward else rewards
         next_obs = self.observe(rows)
         if endings:
-            next_obs = deepcopy(next_obs)
+            next_obs = nested(np.copy, next_obs)
             last_rows = check_finite([row for row, _ in endings.values()], "observation", self.steps)
             for name, array in self.policy.to_inputs(last_rows).items():
                 next_obs[name][list(endings)] = array
@@ -1481,7 +1488,8 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
     args = replace(package.reopen(saved, run_dir) if package else Args(**known), device=device)
     with torch.random.fork_rng(devices=[]):  # building a network must not disturb the caller's stream
         policy = Policy(build(**saved["spaces"]["observation"]), build(**saved["spaces"]["action"]), args)
-    with suppress(RuntimeError):  # the weights do not fit
+    with suppress(RuntimeError), torch.random.fork_rng(devices=[]):  # raised if the weights do not fit
+        torch.set_rng_state(saved["rng"])  # as when the samples were answered, in case `act` draws
         policy.agent.load_state_dict(saved["agent"])
         policy.moments.load_state_dict(saved["normalizers"]["obs"])
         if not saved["samples"] or policy.agrees_with(*saved["samples"]):  # older runs have none
