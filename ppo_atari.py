@@ -10,7 +10,8 @@ Act for a while, and store how likely each action was. Estimate how much better 
 one turned out: its advantage. Then make the better ones likelier, over several epochs, with no
 credit for moving a probability far from the stored one. Repeat.
 
-The algorithm ends with `train`. "Detail N" marks a choice from the authors' code, openai/baselines.
+Read down to `train`. "Detail N" marks a choice from the authors' code, openai/baselines; those on
+what goes into and out of an env follow it, under Environments.
 
     python ppo_atari.py
     python ppo_atari.py --env-id ALE/Pong-v5 --run-dir runs/pong
@@ -36,6 +37,7 @@ from functools import partial
 from importlib import import_module, metadata
 from operator import attrgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, NamedTuple, Self
 
 import gymnasium as gym
@@ -94,7 +96,7 @@ class Args:
     num_threads: int = field(default_factory=torch.get_num_threads)  # CPU threads, for torch and the games
     torch_deterministic: bool = True  # ask cuDNN for repeatable results
 
-    # These need the onefile-rl package. Without them, this file stands alone.
+    # These need the onefile-rl package. Leave them unset, and this file runs alone.
     config: str | None = None  # settings from TOML, a run's config.json or a preset; flags override them
     resume: str | None = None  # continue the run in this folder
     init_from: str | None = None  # start a new run from this folder's weights and settings
@@ -109,7 +111,8 @@ class Args:
     wandb_entity: str | None = None  # the team or user for --track
     wandb_group: str | None = None  # the group for --track
 
-    __slots__ = ("__dict__", "given")  # what you passed or assigned: a config or saved run fills in the rest
+    # Skip this on a first reading. It notes which settings you gave, since a saved run fills in the rest.
+    __slots__ = ("__dict__", "given")
 
     def __new__(cls, **settings: Any) -> Self:
         object.__setattr__(args := super().__new__(cls), "given", frozenset(settings))
@@ -158,7 +161,7 @@ class Agent(nn.Module):
         return self.actor(features).log_softmax(1), self.critic(features).flatten()
 
     def draw_noise(self, *shape: int) -> Tensor:
-        """The argmax of logits plus Gumbel noise is Categorical(logits).sample(), but drawn in advance."""
+        """The argmax of logits plus Gumbel noise is Categorical(logits).sample(), but faster in bulk."""
         return -torch.empty(*shape, self.num_actions).exponential_().log()
 
     def act(self, frames: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -309,8 +312,8 @@ def update(
         nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)  # Detail 11: tames freak minibatches
         optimizer.step()
 
-    means = {name: torch.stack([entry[name] for entry in history]).mean().item() for name in history[0]}
-    if batch.returns.var() > 0:  # 1 for a perfect critic, 0 for one no better than a constant
+    means = {name: fmean(float(entry[name]) for entry in history) for name in history[0]}
+    if batch.returns.var() > 0:  # an advantage is the critic's error, so 1 is perfect and 0 is no skill
         means["explained_variance"] = 1 - (batch.advantages.var() / batch.returns.var()).item()
     return means
 
@@ -740,7 +743,7 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
         torch.set_rng_state(saved["rng"])  # as when the samples were answered, in case `act` draws
         policy.agent.load_state_dict(saved["agent"])
         if not saved["samples"] or policy.agrees_with(*saved["samples"]):  # older runs have none
-            return policy
+            return package.vetted(policy, saved, run_dir) if package else policy
     original = Path(run_dir, saved["source"]) if saved["source"] else "the script that wrote it"
     raise RunError(f"this code computes another policy than the one saved in {run_dir}: use {original}")
 

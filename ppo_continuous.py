@@ -8,7 +8,8 @@ Act for a while, and store how likely each action was. Estimate how much better 
 one turned out: its advantage. Then make the better ones likelier, over several epochs, with no
 credit for moving a probability far from the stored one. Repeat.
 
-The algorithm ends with `train`. "Detail N" marks a choice from the authors' code, openai/baselines.
+Read down to `train`. "Detail N" marks a choice from the authors' code, openai/baselines; those on
+what goes into and out of an env follow it, under Environments.
 
     python ppo_continuous.py
     python ppo_continuous.py --env-id Pendulum-v1 --total-timesteps 3e5 --run-dir runs/pendulum
@@ -35,6 +36,7 @@ from importlib import import_module, metadata, util
 from itertools import chain, pairwise
 from operator import attrgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, NamedTuple, Self
 
 import gymnasium as gym
@@ -98,7 +100,7 @@ class Args:
     num_threads: int = 1  # torch's CPU threads; more only slow down networks this small
     torch_deterministic: bool = True  # ask cuDNN for repeatable results
 
-    # These need the onefile-rl package. Without them, this file stands alone.
+    # These need the onefile-rl package. Leave them unset, and this file runs alone.
     config: str | None = None  # settings from TOML, a run's config.json or a preset; flags override them
     resume: str | None = None  # continue the run in this folder
     init_from: str | None = None  # start a new run from this folder's weights, normalizers and settings
@@ -115,7 +117,8 @@ class Args:
     wandb_entity: str | None = None  # the team or user for --track
     wandb_group: str | None = None  # the group for --track
 
-    __slots__ = ("__dict__", "given")  # what you passed or assigned: a config or saved run fills in the rest
+    # Skip this on a first reading. It notes which settings you gave, since a saved run fills in the rest.
+    __slots__ = ("__dict__", "given")
 
     def __new__(cls, **settings: Any) -> Self:
         object.__setattr__(args := super().__new__(cls), "given", frozenset(settings))
@@ -152,7 +155,7 @@ class Agent(nn.Module):
         self.log_std = nn.Parameter(torch.full((action_size,), float(args.init_log_std)))
 
     def draw_noise(self, *shape: int) -> Tensor:
-        """A mean plus this noise is Normal(mean, std).sample(), but drawn in advance."""
+        """A mean plus this noise is Normal(mean, std).sample(), but faster in bulk."""
         return torch.randn(*shape, len(self.log_std)) * self.log_std.exp().cpu()
 
     def act(self, obs: Tensor, noise: Tensor) -> Tensor:
@@ -165,6 +168,7 @@ class Agent(nn.Module):
     def forward(self, obs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The actions' log-probs, the policy's entropies and the values, each [B]."""
         # Detail 25: the dimensions are independent, so their log-probs and entropies add.
+        # This is Normal(mean, std).log_prob(actions).sum(1), written out.
         z = (actions - self.actor(obs)) / self.log_std.exp()
         log_normalizer = (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
         entropy = log_normalizer + 0.5 * len(self.log_std)
@@ -298,8 +302,8 @@ def update(
             break
         optimizer.step()
 
-    means = {name: torch.stack([entry[name] for entry in history]).mean().item() for name in history[0]}
-    if batch.returns.var() > 0:  # 1 for a perfect critic, 0 for one no better than a constant
+    means = {name: fmean(float(entry[name]) for entry in history) for name in history[0]}
+    if batch.returns.var() > 0:  # an advantage is the critic's error, so 1 is perfect and 0 is no skill
         means["explained_variance"] = 1 - (batch.advantages.var() / batch.returns.var()).item()
     return means
 
@@ -340,7 +344,9 @@ def make_env(args: Args) -> gym.Env:
     env = gym.make(spec, **{"disable_env_checker": True, **args.env_kwargs})
     env = extras().wrap(env, args.wrappers) if args.wrappers else env
     # Add your wrappers here: env = MyWrapper(env)
+    # Gymnasium's normalizers would start afresh in each evaluation, and so falsify the score.
     require(not env.has_wrapper_attr("obs_rms"), "NormalizeObservation cannot be saved: use --norm-obs")
+    require(not env.has_wrapper_attr("return_rms"), "NormalizeReward cannot be saved: use --norm-reward")
     return env
 
 
@@ -457,13 +463,15 @@ class Envs:
             self.scores[i] += reward
             self.lengths[i] += 1
             if terminated or truncated:  # reset within the same step, so that no filler step is learnt from
-                self.finished.append((self.steps, self.scores[i], self.lengths[i], info := dict(info or {})))
+                info = dict(info or {})  # the reset may change the env's own
+                self.finished.append((self.steps, self.scores[i], self.lengths[i], info))
                 self.scores[i] = self.lengths[i] = 0
                 last_obs[i], obs = obs, flatten(self.obs_space, self.envs[i].reset()[0])
             rows.append((obs, reward, bool(terminated), bool(truncated), info))
         obs, rewards, terminated, truncated, self.infos = zip(*rows, strict=True)
         rewards = check_finite(rewards, "reward", self.steps)
-        rewards, next_obs = self.scale(rewards) if self.args.norm_reward else rewards, self.observe(obs)
+        rewards = self.scale(rewards) if self.args.norm_reward else rewards
+        next_obs = self.observe(obs)
         for i, obs in last_obs.items():
             next_obs[i] = self.policy.to_inputs(check_finite(obs, "observation", self.steps))
             self.discounted[i] = 0
@@ -818,7 +826,7 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
         policy.agent.load_state_dict(saved["agent"])
         policy.moments.load_state_dict(saved["normalizers"]["obs"])
         if not saved["samples"] or policy.agrees_with(*saved["samples"]):  # older runs have none
-            return policy
+            return package.vetted(policy, saved, run_dir) if package else policy
     original = Path(run_dir, saved["source"]) if saved["source"] else "the script that wrote it"
     raise RunError(f"this code computes another policy than the one saved in {run_dir}: use {original}")
 

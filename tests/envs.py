@@ -234,6 +234,8 @@ class OldApi(Probe):
         return result[0] if self.method == "reset" else result
 
     def step(self, action):
+        if self.method == "order":
+            return self.observe(), False, 1.0, False, {}
         return self.observe(), 1.0, False, {}
 
 

@@ -87,11 +87,12 @@ def test_a_missing_package_is_named_before_training(script, module, words, advic
 
 @each(ppo, reinforce)
 @pytest.mark.parametrize("fault", ["reward", "observation"])
-def test_a_non_finite_env_value_stops_the_run_and_keeps_the_last_checkpoint(script, fault):
+def test_a_non_finite_env_value_stops_the_run_and_keeps_the_last_checkpoint(script, fault, capsys):
     step, saved = (100, 70) if script is reinforce else (200, 192)
     with pytest.raises(script.RunError, match=f"{fault} is NaN or infinite at step {step}"):
         train(script, "Faulty", {"fault": fault}, total_timesteps=512, checkpoint_every=0)
     assert checkpoint()["global_step"] == saved and saved_weights().isfinite().all()
+    assert f"stays is of step {saved}" in capsys.readouterr().out
 
 
 @each(ppo, trpo)

@@ -113,6 +113,8 @@ def test_what_would_keep_a_run_from_learning_gets_one_notice(script, probe, sett
 def test_statistics_that_no_checkpoint_would_hold_are_refused(script):
     with pytest.raises(script.RunError, match="NormalizeObservation.*--norm-obs"):
         train(script, "Noise", wrappers=("gymnasium.wrappers:NormalizeObservation", "test_odd_envs:shrunk"))
+    with pytest.raises(script.RunError, match="NormalizeReward.*--norm-"):
+        train(script, "Noise", wrappers=("gymnasium.wrappers:NormalizeReward",))
     assert os.listdir() == []
 
 

@@ -32,6 +32,7 @@ OTHER_POLICIES = {
     "spread": ("z = (actions - self.actor(obs)) / self.log_std.exp()", "z = actions - self.actor(obs)"),
     "normalizer": ("flat_obs.clip(-10, 10)", "flat_obs.clip(-1, 1)"),
     "action map": ("self.centre + self.radius * actions", "self.centre + 0.5 * self.radius * actions"),
+    "noise": ("* self.log_std.exp().cpu()", "* self.log_std.exp().cpu() * 0.9"),
     "network": ("make_mlp(obs_size, 1, 1.0, args)", "nn.Linear(obs_size, 1)"),
 }
 USES = [
@@ -107,6 +108,29 @@ def test_a_score_without_the_copys_wrapper_does_not_pass_for_the_runs_own(capsys
         read_json("run/eval.json")["returns"] == [3] and read_json("run/eval-other.json")["mean_return"] > 3
     )
     assert "make_env differs" in capsys.readouterr().err
+
+
+def with_reward_scale(scale):
+    wrapper = "env = gym.wrappers.TransformReward(env, lambda reward: SCALE * reward)"
+    constant = ("def make_env(", f"SCALE = {scale}\n\n\ndef make_env(")
+    return edited(ppo, ("# Add your wrappers here: env = MyWrapper(env)", wrapper), constant)
+
+
+def test_an_edit_to_what_make_env_uses_counts_too(capsys):
+    train(with_reward_scale(1), "FiveSteps", eval_episodes=1, eval_every=64)
+    copy = with_reward_scale(10)
+    copy.evaluate("run")
+    assert [read_json(f"run/{name}.json")["mean_return"] for name in ("eval", "eval-other")] == [5, 50]
+    run_with(copy, "--init-from", "run", "--run-dir", "new")
+    assert capsys.readouterr().err.count("make_env differs") == 2
+    run_with(copy, "--resume", "run", "--total-timesteps", 256)
+    assert checkpoint("run/best")["global_step"] == 64  # the later policies are no better, on either scale
+
+
+def test_a_rewritten_sampler_that_draws_the_same_opens_the_run():
+    train(ppo_continuous)
+    copy = edited(ppo_continuous, ("* self.log_std.exp().cpu()", "* self.log_std.cpu().exp()"))
+    assert torch.equal(flat(copy.load_policy("run").agent.state_dict().values()), saved_weights())
 
 
 def test_every_evaluation_is_kept():

@@ -51,7 +51,12 @@ def test_observations_of_no_fixed_size_are_refused_by_name(kind):
 
 @pytest.mark.parametrize(
     "method, rule",
-    [("reset", r"\(obs, info\)"), ("signature", "seed=None"), ("step", "terminated, truncated")],
+    [
+        ("reset", r"\(obs, info\)"),
+        ("signature", "seed=None"),
+        ("step", "terminated, truncated"),
+        ("order", "swap"),
+    ],
 )
 def test_the_old_gym_api_is_told_what_to_return(method, rule):
     with pytest.raises(ppo.RunError, match=rule):

@@ -9,7 +9,7 @@ from torch import nn
 
 import dppo
 import ppo_atari
-from helpers import ALL_PPO, MLP, MLP_PPO, each, logged, rollout, spy, train
+from helpers import ALL_PPO, MLP, MLP_PPO, each, edited, logged, rollout, spy, train
 
 
 @each(*MLP_PPO, ppo_atari)
@@ -100,3 +100,9 @@ def test_any_module_can_replace_the_networks(script, monkeypatch):
     monkeypatch.setattr(script, "make_mlp", Gated)
     assert isinstance(train(script, eval_episodes=1).agent.actor, Gated)
     assert 0 < logged("losses/approx_kl")[0] < math.inf
+
+
+@each(*MLP_PPO)
+def test_a_plain_number_among_the_diagnostics_is_charted(script):
+    train(edited(script, ('"entropy": entropy.detach(),', '"entropy": entropy.detach(), "clip": clip_coef,')))
+    assert logged("losses/clip") == approx([0.2, 0.2])

@@ -105,7 +105,7 @@ class Args:
     num_threads: int = 1  # torch's CPU threads; more only slow down networks this small
     torch_deterministic: bool = True  # ask cuDNN for repeatable results
 
-    # These need the onefile-rl package. Without them, this file stands alone.
+    # These need the onefile-rl package. Leave them unset, and this file runs alone.
     config: str | None = None  # settings from TOML, a run's config.json or a preset; flags override them
     resume: str | None = None  # continue the run in this folder
     init_from: str | None = None  # start a new run from this folder's weights, normalizers and settings
@@ -122,7 +122,8 @@ class Args:
     wandb_entity: str | None = None  # the team or user for --track
     wandb_group: str | None = None  # the group for --track
 
-    __slots__ = ("__dict__", "given")  # what you passed or assigned: a config or saved run fills in the rest
+    # Skip this on a first reading. It notes which settings you gave, since a saved run fills in the rest.
+    __slots__ = ("__dict__", "given")
 
     def __new__(cls, **settings: Any) -> Self:
         object.__setattr__(args := super().__new__(cls), "given", frozenset(settings))
@@ -159,7 +160,7 @@ class Agent(nn.Module):
         self.log_std = nn.Parameter(torch.full((action_size,), float(args.init_log_std)))
 
     def draw_noise(self, *shape: int) -> Tensor:
-        """A mean plus this noise is Normal(mean, std).sample(), but drawn in advance."""
+        """A mean plus this noise is Normal(mean, std).sample(), but faster in bulk."""
         return torch.randn(*shape, len(self.log_std)) * self.log_std.exp().cpu()
 
     def act(self, obs: Tensor, noise: Tensor) -> Tensor:
@@ -326,8 +327,8 @@ def update(
         nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)  # Detail 11: tames freak minibatches
         optimizer.step()
 
-    means = {name: torch.stack([entry[name] for entry in history]).mean().item() for name in history[0]}
-    if batch.returns.var() > 0:  # 1 for a perfect critic, 0 for one no better than a constant
+    means = {name: fmean(float(entry[name]) for entry in history) for name in history[0]}
+    if batch.returns.var() > 0:  # an advantage is the critic's error, so 1 is perfect and 0 is no skill
         means["explained_variance"] = 1 - (batch.advantages.var() / batch.returns.var()).item()
     return means | {"kl": measure_kl(agent, batch), "kl_coef": kl_coef}
 
@@ -553,7 +554,9 @@ def make_env(args: Args) -> gym.Env:
     env = gym.make(spec, **{"disable_env_checker": True, **args.env_kwargs})
     env = extras().wrap(env, args.wrappers) if args.wrappers else env
     # Add your wrappers here: env = MyWrapper(env)
+    # Gymnasium's normalizers would start afresh in each evaluation, and so falsify the score.
     require(not env.has_wrapper_attr("obs_rms"), "NormalizeObservation cannot be saved: use --norm-obs")
+    require(not env.has_wrapper_attr("return_rms"), "NormalizeReward cannot be saved: use --norm-reward")
     return env
 
 
@@ -687,14 +690,16 @@ class Envs:
             self.scores[i] += reward
             self.lengths[i] += 1
             if terminated or truncated:  # reset within the same step, so that no filler step is learnt from
-                self.finished.append((self.steps, self.scores[i], self.lengths[i], info := dict(info or {})))
+                info = dict(info or {})  # the reset may change the env's own
+                self.finished.append((self.steps, self.scores[i], self.lengths[i], info))
                 self.scores[i] = self.lengths[i] = 0
                 last_obs[i], obs = obs, flatten(self.obs_space, self.envs[i].reset()[0])
             rows.append((obs, reward, bool(terminated), bool(truncated), info))
         self.steps += self.after
         obs, rewards, terminated, truncated, self.infos = zip(*rows, strict=True)
         rewards = check_finite(rewards, "reward", self.steps)
-        rewards, next_obs = self.scale(rewards) if self.args.norm_reward else rewards, self.observe(obs)
+        rewards = self.scale(rewards) if self.args.norm_reward else rewards
+        next_obs = self.observe(obs)
         for i, obs in last_obs.items():
             next_obs[i] = self.policy.to_inputs(check_finite(obs, "observation", self.steps))
             self.discounted[i] = 0
@@ -1055,7 +1060,7 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
         policy.agent.load_state_dict(saved["agent"])
         policy.moments.load_state_dict(saved["normalizers"]["obs"])
         if not saved["samples"] or policy.agrees_with(*saved["samples"]):  # older runs have none
-            return policy
+            return package.vetted(policy, saved, run_dir) if package else policy
     original = Path(run_dir, saved["source"]) if saved["source"] else "the script that wrote it"
     raise RunError(f"this code computes another policy than the one saved in {run_dir}: use {original}")
 

@@ -15,6 +15,7 @@ from onefile_rl.extras import (
     general,
     making,
     processes,
+    sameness,
     sessions,
     settings,
     video,
@@ -76,6 +77,12 @@ class Door:
         """Bring a checkpoint up to today's format, in memory. Returns its settings."""
         with as_run_errors(self.script):
             return formats.reopen(self.script, saved, Path(run_dir), sessions.vouched_for(run_dir))
+
+    def vetted(self, policy: Any, saved: dict[str, Any], run_dir: str | Path) -> Any:
+        """The policy, unless it samples otherwise than the run's."""
+        with as_run_errors(self.script):
+            sameness.check_noise(self.script, policy, saved, Path(run_dir))
+        return policy
 
     def evaluate(self, args: Any) -> Any:
         with sessions.evaluating(), self.script.prepared(args) as args:

@@ -15,8 +15,7 @@ import numpy as np
 import torch
 
 from onefile_rl.console import notify
-from onefile_rl.extras import atari, formats, general, making, resuming, settings
-from onefile_rl.folders import code
+from onefile_rl.extras import atari, formats, general, making, resuming, sameness, settings
 from onefile_rl.protocol import Run, Script
 
 
@@ -61,8 +60,7 @@ def fit_to_spaces(script: Script, policy: Any, saved: dict[str, Any], args: Any,
 
 
 def makes_the_same_env(script: Script, saved: dict[str, Any], folder: Path) -> bool:
-    kept = code.kept_source(folder, saved["source"])
-    if kept and code.function_differs("make_env", kept, script.SOURCE):
+    if kept := sameness.copy_with_other("make_env", script, saved, folder):
         notify(f"make_env differs from that of {kept}, so this score goes to eval-other.json")
         return False
     return True
@@ -95,9 +93,16 @@ class PeriodicEvaluation:
         self.script, self.run, self.last_step = script, run, run.first_step
         self.best_folder, self.best_return = run.folder / "best", -math.inf
         self.measure = (general.Interludes(script, run) if general.is_general(script) else script).measure
+        self.rival: Any = None  # a best policy that was scored in another way, and must play again
         self.unsaved_best: dict[str, Any] = {}  # its files, by name
         if run.args.resume and (self.best_folder / "checkpoint.pt").exists():
-            self.best_return = script.load_checkpoint(self.best_folder).get("mean_return", -math.inf)
+            best = script.load_checkpoint(self.best_folder)
+            self.best_return = best.get("mean_return", -math.inf)
+            is_alike = all(
+                best["args"][name] == run.settings[name] for name in ("eval_episodes", "deterministic")
+            )
+            if not is_alike or sameness.copy_with_other("make_env", script, best, self.best_folder):
+                self.rival = script.load_policy(self.best_folder, run.args.device)
         if run.args.eval_every > run.budget:
             notify("--eval-every is more than the budget, so there will be no best/")
 
@@ -108,6 +113,8 @@ class PeriodicEvaluation:
             return {}
         with unnoticed():
             unseen = replace(args, quiet=True, capture_video=False)
+            if self.rival is not None:
+                self.best_return, self.rival = self.measure(self.rival, unseen, step)["mean_return"], None
             result = self.measure(deepcopy(run.policy), unseen, step)
         result["settings"] = run.settings
         mean = result["mean_return"]

@@ -15,6 +15,7 @@ import torch
 
 from onefile_rl.console import CommandError
 from onefile_rl.extras import teams
+from onefile_rl.folders.runs import read_checkpoint
 from onefile_rl.protocol import Run, Script
 
 NO_ROOM = {errno.ENOSPC, errno.EFBIG, errno.EDQUOT}
@@ -44,7 +45,12 @@ def explained(script: Script, args: Any, find_run: Callable[[], Run | None]) -> 
             raise SystemExit(141) from None  # as after `| head`, where other programs get SIGPIPE
         if cause := cause_of(error, args, run):
             raise CommandError(cause) from error
-        if run and hasattr(run, "writer") and type(error) is not script.RunError:
+        if run and hasattr(run, "writer") and type(error) is script.RunError and not args.quiet:
+            with suppress(CommandError):
+                can_print(
+                    f"The checkpoint that stays is of step {read_checkpoint(run.folder)['global_step']}\n"
+                )
+        elif run and hasattr(run, "writer") and type(error) is not script.RunError:
             can_print(f"To continue: {resume_command(script, run)}\n")
         raise
 

@@ -77,6 +77,8 @@ def try_one_step(env: gym.Env) -> dict[str, Any]:
         )
     if np.asarray(outcome[1]).size != 1 or outcome[1] is None:
         raise CommandError(f"the env's reward must be one number, not {outcome[1]!r}")
+    if isinstance(outcome[1], bool | np.bool_) and isinstance(outcome[2], float | np.floating):
+        raise CommandError("the env's step must return the reward before terminated, and seems to swap them")
     return first[1]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from onefile_rl.console import CommandError, notify
-from onefile_rl.extras import atari, formats, settings, teams
+from onefile_rl.extras import atari, formats, sameness, settings, teams
 from onefile_rl.folders import code
 from onefile_rl.protocol import Run, Script
 
@@ -19,6 +19,8 @@ def restore(script: Script, run: Run) -> None:
     saved = script.load_checkpoint(folder)
     formats.reopen(script, saved, folder, args)
     script.load_policy(folder)  # which refuses code that computes another policy
+    if args.init_from and (kept := sameness.copy_with_other("make_env", script, saved, folder)):
+        notify(f"make_env differs from that of {kept}, whose env these weights were trained on")
     check_shapes(saved["agent"], run.policy.agent.state_dict())
     check_spaces(script, saved, run.envs.spaces, args)
 

@@ -4,6 +4,7 @@ import ast
 import hashlib
 import re
 import warnings
+from collections import defaultdict
 from functools import lru_cache
 from importlib.util import decode_source
 from pathlib import Path
@@ -63,13 +64,30 @@ def kept_source(folder: Path, name: Any) -> Path | None:
 def function_differs(name: str, path: Path, source: str) -> bool:
     """Between a kept script and this text. False where either cannot be read."""
     try:
-        trees = ast.parse(path.read_bytes()), ast.parse(source)
-    except (OSError, SyntaxError, ValueError):
+        return outline_with_helpers(name, path.read_bytes()) != outline_with_helpers(name, source)
+    except (OSError, SyntaxError, ValueError, RecursionError):
         return False
-    kept, this = (
-        outline([node for node in tree.body if getattr(node, "name", "") == name]) for tree in trees
-    )
-    return kept != this
+
+
+@lru_cache(maxsize=16)
+def outline_with_helpers(name: str, source: str | bytes) -> frozenset[str]:
+    """Every function or method of this name, and each global of the script that it leads to."""
+    tree, definitions = ast.parse(source), defaultdict(list)
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            definitions[node.name].append(node)
+        elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                for part in ast.walk(target):
+                    definitions[getattr(part, "id", "")].append(node)
+    pending: list[ast.AST] = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == name]
+    found, seen = set(), {"", "Args"}  # a run has its own settings, so their defaults do not matter
+    while pending:
+        found.add(outline(next_node := pending.pop()))
+        used = {part.id for part in ast.walk(next_node) if isinstance(part, ast.Name)} - seen
+        pending += [definition for other in used for definition in definitions[other]]
+        seen |= used
+    return frozenset(found)
 
 
 def recorded(folder: Path, latest: Any = None) -> list[Source]:
