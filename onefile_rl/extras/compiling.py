@@ -6,6 +6,7 @@ The script's own functions are what is traced, so a user's edits are what runs.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -92,19 +93,14 @@ class Compiler:
         """For calls with no gradient. Only the first shapes that a method meets are worth a graph."""
         method, is_grad_enabled = getattr(type(self.agent), name), torch.is_grad_enabled
         graph: Any = None
-        arity, always_without_gradient = 0, False
+        arity, is_gradless = 0, False
 
         def stand_in(*inputs: Any, **named: Any) -> Any:
-            nonlocal graph, arity, always_without_gradient
-            if named or (is_grad_enabled() and not always_without_gradient):
+            nonlocal graph, arity, is_gradless
+            if named or (is_grad_enabled() and not is_gradless):
                 results = method(self.agent, *inputs, **named)
-                always_without_gradient |= (
-                    is_grad_enabled()
-                    and hasattr(method, "__wrapped__")
-                    and not any(
-                        getattr(result, "requires_grad", False) for result in pytree.tree_leaves(results)
-                    )
-                )
+                if name == "act" and is_grad_enabled():  # which may turn gradients off for itself
+                    is_gradless = not pytree.tree_any_only(Tensor, attrgetter("requires_grad"), results)
                 return results
             if self.latest is method and len(inputs) == arity and graph.is_alike(*inputs):  # in a rollout
                 return graph.assemble(graph.kernel([*graph.state, *inputs]))
