@@ -13,7 +13,7 @@ WORKERS = {"compute_gradient", "ppo_loss", "main"}
 OWN = {
     "ppo_continuous": ACTIONS,
     "trpo": ACTIONS | {"Policy.answer"},
-    "reinforce": ACTIONS | {"Policy.answer", "Envs", "Run.take_snapshot"},
+    "reinforce": ACTIONS | {"Policy.answer", "Envs", "Run.take_snapshot", "make_env"},
     "dppo": ACTIONS | WORKERS | {"RunningMoments", "Envs.start", "Envs.step"},
     "ppo_atari": WORKERS
     | {"Envs", "Policy", "make_env", "minibatches", "check_settings", "parse_args"}
