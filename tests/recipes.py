@@ -16,11 +16,11 @@ DIFFS = {name: re.findall(r"```diff\n(.*?)```", section, re.DOTALL) for name, se
 RECIPES = [name for name in DIFFS if DIFFS[name]]
 
 
-def follow(name):
+def follow(*names):
     """The edited script. A diff may leave out the comment at the end of a line."""
-    script = ppo_continuous if "ppo_continuous.py" in SECTIONS[name] else ppo
+    script = ppo_continuous if "ppo_continuous.py" in SECTIONS[names[0]] else ppo
     source, edits = Path(script.__file__).read_text(), []
-    for hunk in re.split(r"(?m)^@@.*\n", "@@\n".join(DIFFS[name])):
+    for hunk in re.split(r"(?m)^@@.*\n", "@@\n".join(diff for name in names for diff in DIFFS[name])):
         lines = hunk.splitlines()
         old, new = ([line[1:] + "\n" for line in lines if not line.startswith(sign)] for sign in "+-")
         (found,) = re.findall(

@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from test_export import assert_same_actions, own_signals, run_onnx, run_pt2  # noqa: F401
 
 import ppo_continuous
 from helpers import contents, edited, train
 from onefile_rl.export import command as export
+from test_export import assert_same_actions, own_signals, run_onnx, run_pt2  # noqa: F401
 
 MEAN = "return self.actor(obs) + noise"
 CLIP = "flat_obs = flat_obs.clip(-10, 10)"
+NOISE = "torch.randn(*shape, len(self.log_std))"
 PICK = "        return self.choose(rows, "
 WITH_COPY = ["run", "--script", "copied.py", "--format", "pt2"]
 FAR_AND_NEAR = np.float32([[5.5, 4], [-20, 9], [35, 5], [1e3, -1e3]])  # training saw about 5 +/- 2
@@ -73,7 +74,7 @@ def test_an_edited_normalizer_action_mapping_and_noise_are_what_is_exported():
             "scaled.clip(space.low, space.high)",
             "np.where(scaled > 0, np.tanh(scaled), scaled / (1 - scaled))",
         ),
-        ("torch.randn(*shape, len(self.log_std))", "torch.empty(*shape, 1).uniform_(-1, 1)"),
+        (NOISE, "torch.empty(*shape, 1).uniform_(-1, 1)"),
     )
     export.main(["run", "--script", "copied.py"])
     assert_same_actions(run_onnx({"obs": FAR_AND_NEAR})[0], policy, FAR_AND_NEAR)
@@ -84,21 +85,11 @@ def test_an_edited_normalizer_action_mapping_and_noise_are_what_is_exported():
     assert sampled == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    "edit, cause",
-    [
-        ((PICK, "        rows = rows.clip(-15, 25)\n" + PICK), "actions differ"),  # far from all of training
-        (
-            ("self.agent.draw_noise(len(rows))", "0.5 * self.agent.draw_noise(len(rows))"),
-            "sampled actions differ",
-        ),
-    ],
-)
-def test_an_edit_that_the_graph_leaves_out_is_refused_and_the_old_file_stays(edit, cause):
-    train_copy(edit)
+def test_an_edit_that_the_graph_leaves_out_is_refused_and_the_old_file_stays():
+    train_copy((PICK, "        rows = rows.clip(-15, 25)\n" + PICK))  # far from all of training
     Path("run/policy.pt2").write_text("an earlier export")
     before = contents()
-    with pytest.raises(SystemExit, match=f"^error: the export's {cause}.* nothing was written"):
+    with pytest.raises(SystemExit, match="^error: the export's actions differ from the policy's"):
         export.main(WITH_COPY)
     assert contents() == before
 
@@ -108,24 +99,36 @@ def test_an_edit_that_the_graph_leaves_out_is_refused_and_the_old_file_stays(edi
     [
         (MEAN, "return self.actor(obs) + noise if obs.sum() < 1e9 else noise", "pt2"),
         (MEAN, "return self.actor(obs).view(len(obs), -1) + noise", "pt2"),
-        (MEAN, "return self.actor(obs) + noise + 0 * torch.distributions.Beta(1, 2).sample()", "pt2"),
+        (MEAN, "return self.actor(obs) + torch.distributions.Beta(1, 2).sample()", "pt2"),
         (CLIP, "flat_obs = np.sort(flat_obs)", "pt2"),
         (MEAN, "return (2 + self.actor(obs)).lgamma() + noise", "onnx"),  # which has no such operation
         (CLIP, "flat_obs = np.arcsinh(flat_obs)", "onnx"),  # onnxruntime has it for float32 alone
     ],
 )
 def test_a_failure_to_trace_names_the_users_line(old, new, kind):
-    train_copy((old, new))
+    train(edited(ppo_continuous, (old, new)), "Noise")
     source = Path("copied.py").read_text()
     place = f"copied.py, line {source[: source.index(new)].count(chr(10)) + 1}: {new}"
     with pytest.raises(SystemExit, match=f"^error: torch cannot export[^\n]*{re.escape(place)}[^\n]*$"):
         export.main([*WITH_COPY[:-1], kind])
 
 
-def test_noise_that_cannot_be_traced_leaves_a_deterministic_file_and_a_note(capsys):
-    heavy_tails = "torch.distributions.StudentT(3).sample((*shape, 1))"
-    policy = train_copy(("torch.randn(*shape, len(self.log_std))", heavy_tails))
+@pytest.mark.parametrize(
+    "old, new, cause",
+    [
+        (NOISE, "torch.distributions.StudentT(3).sample((*shape, 1))", "StudentT"),
+        (
+            "self.agent.draw_noise(len(rows))",
+            "self.agent.draw_noise(len(rows)) / 2",
+            "sampled actions differ",
+        ),
+    ],
+)
+def test_sampling_that_the_graph_cannot_follow_leaves_a_deterministic_file_and_a_note(
+    old, new, cause, capsys
+):
+    policy = train_copy((old, new))
     export.main(WITH_COPY)
     assert_same_actions(run_pt2(FAR_AND_NEAR), policy, FAR_AND_NEAR)
-    assert re.search("cannot sample.*StudentT", capsys.readouterr().err)
+    assert re.search(f"cannot sample.*{cause}", capsys.readouterr().err)
     assert not hasattr(torch.export.load("run/policy.pt2").module(), "noise")

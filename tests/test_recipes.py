@@ -7,12 +7,12 @@ import pytest
 import scipy.stats
 import torch
 from pytest import approx
-from recipes import RECIPES, SECTIONS, follow
-from test_export import own_signals, run_onnx, run_pt2  # noqa: F401
 
 import ppo
 import ppo_continuous
 from helpers import (
+    ROOT,
+    Command,
     checkpoint,
     contents,
     flat,
@@ -26,6 +26,8 @@ from helpers import (
     train,
 )
 from onefile_rl.export import command as export
+from recipes import RECIPES, SECTIONS, follow
+from test_export import own_signals, run_onnx, run_pt2  # noqa: F401
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -41,6 +43,13 @@ def test_a_recipe_trains_resumes_and_exports(name):
     obs = np.random.default_rng(0).standard_normal((9, *policy.obs_space.shape), "f")
     actions = run_onnx({"obs": obs})[0] if is_onnx else run_pt2(obs)
     assert actions == approx(policy(obs, deterministic=True), abs=1e-5)
+
+
+def test_three_recipes_at_once_pass_the_check():
+    follow("PPO-Lagrangian", "A critic that sees more", "Separate learning rates")
+    assert (
+        "No fault found" in Command(ROOT / "onefile_rl/__main__.py", "check", "copied.py").succeeds().stdout
+    )
 
 
 def test_ppo_lagrangian_meets_its_limit_and_keeps_its_price_over_a_resume():
@@ -106,8 +115,9 @@ def test_rnd_pays_for_novelty_and_its_networks_survive_a_resume():
 def test_the_entropy_bonus_falls_with_the_budget(monkeypatch):
     script = follow("An entropy schedule")
     calls = spy(monkeypatch, script, "ppo_loss")
-    train(script, total_timesteps=256, ent_coef=0.4)
-    assert [arguments[-1].ent_coef for arguments, _ in calls[::4]] == approx([0.4, 0.3, 0.2, 0.1])
+    train(script, total_timesteps=256, ent_coef=0.4, vf_coef=0)
+    weights = [(parts["policy_loss"] - loss.detach()) / parts["entropy"] for _, (loss, parts) in calls[::4]]
+    assert weights == approx([0.4, 0.3, 0.2, 0.1], abs=1e-5)
 
 
 def test_the_critic_has_its_own_learning_rate():

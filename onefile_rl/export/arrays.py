@@ -61,7 +61,8 @@ class Array(NDArrayOperatorsMixin):
         if name in ("concatenate", "stack"):
             return Array(getattr(torch, name)(common(*values[0]), *values[1:], **options))
         if name == "where":
-            return Array(torch.where(tensor_of(values[0], bool), *common(*values[1:])))
+            chosen, other = common(*values[1:])
+            return Array(torch.where(tensor_of(values[0], bool), chosen, other))
         if name == "moveaxis":
             return Array(self.tensor.movedim(*values[1:], **options))
         if name not in vars(Array) or values[0] is not self:
@@ -98,7 +99,7 @@ class Array(NDArrayOperatorsMixin):
     def take(self, indices: Any, axis: int) -> "Array":
         return Array(self.tensor.index_select(axis, tensor_of(indices, np.int64)))
 
-    def round(self, decimals: int = 0) -> "Array":
+    def round(self, decimals: int = 0) -> Any:
         return np.rint(self * 10**decimals) / 10**decimals if decimals else np.rint(self)
 
     def clip(self, min: Any = None, max: Any = None) -> "Array":

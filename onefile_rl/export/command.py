@@ -65,7 +65,7 @@ def largest_difference(run: files.Runner, case: Case, rows: slice) -> float:
         difference = float((np.abs(actual.astype(float) - expected) / size).max())
         if not difference <= TOLERANCE:  # a NaN fails this too
             fault = f"the export's {name} differ from the policy's by {difference:.2g}, more than {TOLERANCE}"
-            raise CommandError(f"{fault}, so nothing was written; it follows Policy.choose and draw_noise")
+            raise CommandError(f"{fault}; it follows only what Policy.choose and Agent.draw_noise do")
         largest = max(largest, difference)
     return largest
 
@@ -100,14 +100,10 @@ def describe_scores(folder: Path, checkpoint: dict[str, Any]) -> Iterator[str]:
     if not scores:
         yield "The run has no evaluation of this policy. Its training returns were of sampled actions."
     for is_deterministic, score in scores.items():
-        kind = (
-            "deterministic actions, as without noise"
-            if is_deterministic
-            else "sampled actions, as with noise"
-        )
-        yield f"The run's score of {score:.5g} was of {kind}."
+        kind = "deterministic" if is_deterministic else "sampled"
+        yield f"The run's score of {score:.5g} was of {kind} actions."
     if True not in scores:
-        yield "Without noise the file may score otherwise, as the script's --eval --deterministic will show."
+        yield "Without noise the file is deterministic, and may score otherwise: see --eval --deterministic."
 
 
 def main(words: list[str] | None = None, prog: str | None = None) -> None:
@@ -124,7 +120,7 @@ def main(words: list[str] | None = None, prog: str | None = None) -> None:
         print(f"Exporting {args.run_dir}", flush=True)
         try:
             content, case, difference = export(graph, args.format, can_sample=True)
-        except tracing.CannotTrace as obstacle:  # it may lie in the sampling alone
+        except CommandError as obstacle:  # it may lie in the sampling alone
             content, case, difference = export(graph, args.format, can_sample=False)
             notify(f"the file cannot sample, since {obstacle}")
         runs.write_atomically(path, content)

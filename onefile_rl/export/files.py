@@ -15,7 +15,7 @@ from onefile_rl.export.tracing import batch_axes, line_of, refusal
 Runner = Callable[[Inputs], Sequence[Any]]
 
 
-def runner_of(module: torch.nn.Module) -> Runner:
+def runner_of(module: Any) -> Runner:
     zeros = getattr(module, "noise", None)
 
     def run(inputs: Inputs) -> Sequence[Tensor]:

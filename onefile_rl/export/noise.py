@@ -23,7 +23,7 @@ def exponential(z: Tensor, lambd: float = 1) -> Tensor:
     return -uniform(z).log() / lambd
 
 
-FILLS = {Tensor.normal_: normal, Tensor.uniform_: uniform, Tensor.exponential_: exponential}
+FILLS: dict[Any, Any] = {Tensor.normal_: normal, Tensor.uniform_: uniform, Tensor.exponential_: exponential}
 MAKES = {torch.randn: normal, torch.rand: uniform, torch.randn_like: normal, torch.rand_like: uniform}
 
 

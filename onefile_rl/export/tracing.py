@@ -1,14 +1,16 @@
 """Recording a policy with torch.export. A failure names the line of the user's that caused it."""
 
+import inspect
 import io
 import linecache
 import logging
 import re
-import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -28,10 +30,6 @@ from onefile_rl.export.noise import agent_noise
 
 LIBRARIES = (Path(np.__file__).parents[1], Path(torch.__file__).parents[1], Path(re.__file__).parents[1])
 PACKAGE = Path(__file__).parents[1]
-
-
-class CannotTrace(CommandError):
-    pass
 
 
 class Exported(nn.Module):
@@ -60,23 +58,24 @@ class Lines(TorchFunctionMode):
         self.size, self.is_free = size, isinstance(size, torch.SymInt)
 
     def __torch_function__(self, function: Any, _types: Any, values: tuple = (), options: Any = None) -> Any:
-        with annotate({"line": own_line(traceback.walk_stack(sys._getframe()), until=Exported.forward)}):
+        stack = traceback.walk_stack(inspect.currentframe())
+        within = takewhile(lambda place: place[0].f_code is not Exported.forward.__code__, stack)
+        with annotate({"line": own_line(within)}):
             result = function(*values, **options or {})
         if self.is_free and (is_concrete_int(self.size) or isinstance(result, torch.SymInt)):
             raise Untraceable("len() or int() of the batch's size fixes it; x.shape[0] does not")
         return result
 
 
-def own_line(frames: Iterable[tuple[FrameType, int]], until: Any) -> str:
+def own_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The first of these that is neither a library's nor this package's."""
     for frame, number in frames:
-        if frame.f_code is until.__code__:
-            break
         if is_own(file := frame.f_code.co_filename):
             return f"{file}, line {number}: {linecache.getline(file, number).strip()}"
     return ""
 
 
+@cache
 def is_own(file: str) -> bool:
     return Path(file).is_file() and not any(map(Path(file).is_relative_to, (*LIBRARIES, PACKAGE)))
 
@@ -105,8 +104,8 @@ def line_of(node: torch.fx.Node) -> str:
     return node.meta.get("custom", {}).get("line", "")
 
 
-def refusal(reason: str, line: str) -> CannotTrace:
-    return CannotTrace(f"torch cannot export this policy: {reason}" + (f" ({line})" if line else ""))
+def refusal(reason: str, line: str) -> CommandError:
+    return CommandError(f"torch cannot export this policy: {reason}" + (f" ({line})" if line else ""))
 
 
 @contextmanager
@@ -125,7 +124,7 @@ def explained() -> Iterator[None]:
             cause = cause.__cause__
             frames += traceback.walk_tb(cause.__traceback__)
         nodes = [x for frame, _ in frames for x in frame.f_locals.values() if isinstance(x, torch.fx.Node)]
-        line = own_line(reversed(frames), explained) or next(filter(None, map(line_of, nodes[::-1])), "")
+        line = own_line(reversed(frames)) or next(filter(None, map(line_of, nodes[::-1])), "")
         reason = str(cause).strip().partition("\n")[0].partition(". ")[0]
         kind = "" if isinstance(cause, Untraceable) else f"{type(cause).__name__}: "
         raise refusal(kind + reason, line) from error
