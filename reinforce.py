@@ -373,7 +373,7 @@ class Policy(nn.Module):
     def to_inputs(self, flat_obs: np.ndarray) -> np.ndarray:
         if self.norm_obs:  # standardize, since networks learn best from inputs of one scale
             flat_obs = (flat_obs - self.moments.mean) / np.sqrt(self.moments.var + 1e-8)
-            flat_obs = flat_obs.clip(-10, 10)  # so that an outlier cannot swamp the network
+            flat_obs = flat_obs.clip(-10.0, 10.0)  # so that an outlier cannot swamp the network
         return flat_obs.astype(np.float32)
 
     def to_env_actions(self, actions: np.ndarray) -> np.ndarray:
@@ -715,7 +715,7 @@ class Run:
         print(f"\r{line:79.79}" if sys.stdout.isatty() else f"{line}\n", end="", flush=True)
 
     def take_snapshot(self, step: int) -> None:
-        """Serialize the state between updates, so that an interrupt at any moment has a whole one to save."""
+        """Copy the state between updates, so that an interrupt at any moment has a whole one to save."""
         for group in self.optimizer.param_groups:
             group["lr"] = float(group["lr"])  # a schedule's NumPy number could not be loaded again
         with torch.random.fork_rng(devices=[]):
@@ -724,16 +724,16 @@ class Run:
         normalizers = {"obs": self.policy.moments}
         record = {"format_version": FORMAT_VERSION, "script": SCRIPT, "source": self.source}
         record |= {"args": self.settings, "spaces": self.envs.spaces, "global_step": step}
-        record |= {"agent": self.policy.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
-        record["normalizers"] = {name: moments.state_dict() for name, moments in normalizers.items()}
-        record["extra_state"] = {name: part.state_dict() for name, part in self.extra_state.items()}
+        state = {"agent": self.policy.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
+        state["normalizers"] = {name: moments.state_dict() for name, moments in normalizers.items()}
+        state["extra_state"] = {name: part.state_dict() for name, part in self.extra_state.items()}
         record |= {"rng": torch.get_rng_state(), "samples": (obs, noise, self.policy.answer(obs, noise))}
-        torch.save(record, content := io.BytesIO())
-        self.snapshot = content.getvalue()
+        self.snapshot = record | (package.quick_copy if (package := extras()) else deepcopy)(state)
 
     def save(self) -> None:
-        torch.load(io.BytesIO(self.snapshot), weights_only=True)  # better none than one that cannot be loaded
-        write_atomically(self.folder / "checkpoint.pt", self.snapshot)
+        torch.save(self.snapshot, file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)  # better none than one that cannot load
+        write_atomically(self.folder / "checkpoint.pt", file.getvalue())
         self.save_time = time.perf_counter()
 
     def finish(self) -> Policy:

@@ -75,7 +75,7 @@ class Run(Protocol):
     settings: dict[str, Any]
     resources: ExitStack
     writer: Any
-    snapshot: bytes
+    snapshot: dict[str, Any]
     stopped: bool
 
     def lock(self) -> None: ...

@@ -30,7 +30,7 @@ OTHER_POLICIES = {
     "mean": TANH,
     "activation": ('{"tanh": nn.Tanh,', '{"tanh": nn.Softsign,'),
     "spread": ("z = (actions - self.actor(obs)) / self.log_std.exp()", "z = actions - self.actor(obs)"),
-    "normalizer": ("flat_obs.clip(-10, 10)", "flat_obs.clip(-1, 1)"),
+    "normalizer": ("flat_obs.clip(-10.0, 10.0)", "flat_obs.clip(-1, 1)"),
     "action map": ("self.centre + self.radius * actions", "self.centre + 0.5 * self.radius * actions"),
     "noise": ("* self.log_std.exp().cpu()", "* self.log_std.exp().cpu() * 0.9"),
     "network": ("make_mlp(obs_size, 1, 1.0, args)", "nn.Linear(obs_size, 1)"),

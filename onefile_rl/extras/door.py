@@ -18,6 +18,7 @@ from onefile_rl.extras import (
     sameness,
     sessions,
     settings,
+    snapshots,
     video,
     watching,
     workers,
@@ -69,6 +70,9 @@ class Door:
     def compiled(self, function: Callable, agent: Any) -> Callable:
         """A faster `function(agent, ..., args)`."""
         return sessions.current().compiled(function, agent)
+
+    def quick_copy(self, state: dict[str, Any]) -> dict[str, Any]:
+        return snapshots.copied(state)
 
     def filmed_env(self, args: Any, step: int) -> Any:
         return video.filmed_env(self.script, args, sessions.current().folder / "videos" / f"eval-{step}.mp4")

@@ -127,8 +127,7 @@ class PeriodicEvaluation:
         return {"eval/mean_return": mean, "eval/std_return": result["std_return"]}
 
     def files_of_best(self, result: dict[str, Any]) -> dict[str, Any]:
-        checkpoint = torch.load(io.BytesIO(self.run.snapshot), weights_only=True)
-        torch.save(checkpoint | {"mean_return": result["mean_return"]}, content := io.BytesIO())
+        torch.save(self.run.snapshot | {"mean_return": result["mean_return"]}, content := io.BytesIO())
         config = self.run.settings | {"source": self.run.source}
         with suppress(OSError, ValueError, LookupError):  # the user may have edited it since
             config["versions"] = json.loads((self.run.folder / "config.json").read_bytes())["versions"]

@@ -28,7 +28,6 @@ class Watcher:
         pool.attach(run)
         if args.resume or args.init_from:
             resuming.restore(script, run)
-        run.extra_state = {name: LoadableState(part) for name, part in run.extra_state.items()}
         self.periodic = evaluation.PeriodicEvaluation(script, run) if args.eval_every else None
         self.logs = GrowingLogs(script, run.folder)
         self.tracker = None
@@ -119,21 +118,3 @@ def number_in(info: dict[str, Any], key: str) -> float | None:
         if math.isfinite(number := float(np.asarray(info[key]).item())):
             return number
     return None
-
-
-class LoadableState:
-    """A part of `extra_state`, with Python's numbers for NumPy's, which a safe load would refuse."""
-
-    def __init__(self, part: Any) -> None:
-        self.part = part
-
-    def state_dict(self) -> Any:
-        return without_numpy_numbers(self.part.state_dict())
-
-
-def without_numpy_numbers(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: without_numpy_numbers(value) for key, value in state.items()}
-    if type(state) in (list, tuple):
-        return type(state)(map(without_numpy_numbers, state))
-    return state.item() if isinstance(state, np.generic) else state

@@ -136,7 +136,8 @@ class Team:
         with ExitStack() as self.resources:
             if rank() == 0:
                 self.resources.enter_context(self.run)
-            snapshot = gather_bytes(self.run.snapshot if rank() == 0 else b"")[0]
+            torch.save(self.run.snapshot if rank() == 0 else None, content := io.BytesIO())
+            snapshot = gather_bytes(content.getvalue())[0]
             if rank() > 0:
                 self.follow(torch.load(io.BytesIO(snapshot), map_location="cpu", weights_only=True))
             self.resources = self.resources.pop_all()
