@@ -15,7 +15,7 @@ from onefile_rl.export import command as export
 from test_export import assert_same_actions, own_signals, run_onnx, run_pt2  # noqa: F401
 
 MEAN = "return self.actor(obs) + noise"
-CLIP = "flat_obs = flat_obs.clip(-10, 10)"
+CLIP = "flat_obs = flat_obs.clip(-10.0, 10.0)"
 NOISE = "torch.randn(*shape, len(self.log_std))"
 PICK = "        return self.choose(rows, "
 WITH_COPY = ["run", "--script", "copied.py", "--format", "pt2"]
