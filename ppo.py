@@ -464,7 +464,7 @@ class Envs:
         rewards = self.scale(rewards) if self.args.norm_reward else rewards
         next_obs = self.observe(obs)
         for i, obs in last_obs.items():
-            next_obs[i] = self.policy.to_inputs(check_finite(obs, "observation", self.steps))
+            next_obs[i] = self.policy.to_inputs(check_finite([obs], "observation", self.steps))[0]
             self.discounted[i] = 0
         return next_obs, rewards, terminated, truncated
 

@@ -65,6 +65,8 @@ def load(path: Path) -> Script:
         raise CommandError(f"cannot import {path}: {error}") from error
     if missing := [need for need in ("Args", "SCRIPT", "train", "load_policy") if not hasattr(module, need)]:
         raise CommandError(f"{path} is not a copy of one of our scripts: it has no {missing[0]}")
+    if not hasattr(module, "extras"):
+        raise CommandError(f"{path} is of an earlier release: make its edits in today's {module.SCRIPT}.py")
     return cast(Script, module)
 
 

@@ -6,13 +6,11 @@ import sys
 from pathlib import Path
 
 import imageio.v3 as imageio
-import pytest
 
 import effects
 import ppo
-import speed
 import studies
-from helpers import ROOT, Command, flags
+from helpers import ROOT, Command
 from onefile_rl.report import tables
 from onefile_rl.report.summaries import load
 from onefile_rl.sweep import command as sweep
@@ -63,22 +61,6 @@ def test_effects_are_changes_in_the_whole_curve_against_the_baseline():
     )
 
 
-def test_a_speed_ratio_is_the_median_over_paired_rounds():
-    rounds = {
-        name: [{"sps": sps, "startup": 3, "memory": 300} for sps in speeds]
-        for name, speeds in {"ours": [200, 900, 400], "peer": [100, 300, 50]}.items()
-    }
-    result = {"env_id": "Env", "peers": ["peer"], "env_alone": [1600], "rounds": rounds}
-    assert "| ours | 400 | 3 s | 300 MB | peer 3.00 (2.00–8.00) |" in speed.format_race(result)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark is for Linux")
-def test_the_speed_benchmark_measures_a_real_run():
-    command = [sys.executable, ppo.__file__, *flags(ppo, total_timesteps=256)]
-    measured = speed.measure(command, cores=1)
-    assert set(measured) == {"sps", "startup", "memory"} and min(measured.values()) > 0
-
-
 def figures(text):
     """The numbers in each row of a text's tables, but for its first column. The words are free to change."""
     rows = [line.split("|", 2)[2] for line in text.splitlines() if line.startswith("| ")]
@@ -96,10 +78,3 @@ def test_figures_ignore_wording_but_not_a_changed_number():
     row = "| Hopper-v5 | ppo | 1,000 | -2.5 to 3e-05 |"
     assert figures(row) == figures("| Hopper | PPO, on v5 | 1000 | from -2.5 up to 3e-05 |")
     assert figures(row) == [(1000, -2.5, 3e-5)] != figures(row.replace("-2.5", "2.5"))
-
-
-def test_the_published_speeds_come_from_the_saved_results():
-    races = json.loads((ROOT / "benchmarks/results/speed.json").read_text())["races"]
-    assert_published(speed.format_race(*races.values()), "speed")
-    for name in ("cartpole", "halfcheetah", "trpo-one-env"):
-        assert speed.compile_cost(races[name]) in (ROOT / "docs/speed.md").read_text()

@@ -510,7 +510,8 @@ class Team:
 
     def start_together(self) -> None:
         """The first worker's state for all, and for each its own luck."""
-        run, snapshot = self.run, gather_bytes(self.run.snapshot if rank() == 0 else b"")[0]
+        torch.save(self.run.snapshot if rank() == 0 else None, file := io.BytesIO())
+        run, snapshot = self.run, gather_bytes(file.getvalue())[0]
         if rank() == 0:
             return
         saved = torch.load(io.BytesIO(snapshot), map_location="cpu", weights_only=True)
@@ -701,7 +702,7 @@ class Envs:
         rewards = self.scale(rewards) if self.args.norm_reward else rewards
         next_obs = self.observe(obs)
         for i, obs in last_obs.items():
-            next_obs[i] = self.policy.to_inputs(check_finite(obs, "observation", self.steps))
+            next_obs[i] = self.policy.to_inputs(check_finite([obs], "observation", self.steps))[0]
             self.discounted[i] = 0
         return next_obs, rewards, terminated, truncated
 

@@ -25,8 +25,6 @@ def load_policy(folder: Path, checkpoint: dict[str, Any], copy: Path | None) -> 
         raise CommandError(f"{folder} was trained by {name}.py: {advice}")
 
     script = scripts.load(path := scripts.find(copy) if copy else scripts.ours(name))
-    if getattr(script, "FORMAT_VERSION", 0) < 3:
-        raise CommandError(f"{path} is of an earlier release: make its edits in today's {script.SCRIPT}.py")
     # The checkpoint's few samples would miss an edit that shows only on rare observations.
     edit = kept and name == script.SCRIPT and first_difference(kept, script.SOURCE, "Policy")
     if edit and not copy:

@@ -72,7 +72,7 @@ def function_differs(name: str, path: Path, source: str) -> bool:
 @lru_cache(maxsize=16)
 def outline_with_helpers(name: str, source: str | bytes) -> frozenset[str]:
     """Every function or method of this name, and each global of the script that it leads to."""
-    tree, definitions = ast.parse(source), defaultdict(list)
+    tree, definitions = ast.parse(source), defaultdict[str, list[ast.AST]](list)
     for node in tree.body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             definitions[node.name].append(node)

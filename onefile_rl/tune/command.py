@@ -19,7 +19,7 @@ from typing import Any
 import tyro
 from filelock import FileLock
 
-from onefile_rl import scripts
+from onefile_rl import protocol, scripts
 from onefile_rl.console import CommandError, need, plain_errors
 from onefile_rl.folders.runs import check_output, read_json
 from onefile_rl.report.scores import by_test_return
@@ -88,7 +88,9 @@ def budget(args: Args, script: Script, fixed: dict[str, Any]) -> float:
         return float(read_json(job.folder / "config.json", "total_timesteps")["total_timesteps"])
 
 
-def best_settings(args: Args, script: Script, run: dict[str, Any], tuned: list[str]) -> dict[str, Any]:
+def best_settings(
+    args: Args, script: protocol.Script, run: dict[str, Any], tuned: list[str]
+) -> dict[str, Any]:
     """Of a run's settings: those that were tuned, then the others that a new run needs to learn alike."""
     defaults = script.plain(script.Args())
     config = config_in(args.script_words, script.SCRIPT)
