@@ -1,17 +1,31 @@
 """--compile changes the speed and nothing else."""
 
+import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from pytest import approx
-from torch.utils import _pytree as pytree
 
 import ppo
 import ppo_continuous
 import ppo_general
 import trpo
 from helpers import Command, edited, episodes, flags, logged, run_with, saved_weights, spy, train
+
+RECORD = "                run.record("
+NOTE_COMPILED = "COMPILED.add_(1) if torch.compiler.is_dynamo_compiling() else None"
+TINY = {"hidden_sizes": (), "total_timesteps": 192, "learning_rate": 0.003}
+
+
+def each_update(line):
+    return RECORD, f"                {line}\n{RECORD}"
+
+
+def train_both_ways(script, *args, **settings):
+    for folder in ("run", "eager"):
+        train(script, *args, run_dir=folder, compile=folder == "run", **settings)
 
 
 def assert_like_eager():
@@ -23,82 +37,84 @@ def assert_like_eager():
 def test_compiled_and_eager_agree_and_resume_each_other(monkeypatch, capsys):
     settings = {"num_envs": 3, "num_steps": 21, "total_timesteps": 189, "learning_rate": 0.003}
     settings |= {"anneal_clip": True, "clip_coef": 0.02, "target_kl": 2e-4, "update_epochs": 3}
-    traces, losses = spy(monkeypatch, ppo, "_trace"), spy(monkeypatch, ppo, "ppo_loss")
+    losses = spy(monkeypatch, ppo, "ppo_loss")
     train(ppo, compile=True, **settings)
-    assert len(traces) == 5 and len(losses) == 2  # two sizes of minibatch, act, forward and value
+    assert len(losses) == 2 * 3  # each size of minibatch is traced once, and checked in two updates
     train(ppo, run_dir="eager", **settings)
-    assert len(losses) - 2 < 3 * 3 * 2 and max(logged("losses/clipfrac")) > 0
+    assert 6 < len(losses) - 6 < 3 * 3 * 2 and max(logged("losses/clipfrac")) > 0
     run_with(ppo, "--resume", "run", "--total-timesteps", 315, "--no-compile")
     run_with(ppo, "--resume", "eager", "--total-timesteps", 315, "--compile")
     assert_like_eager()
     assert capsys.readouterr().err == ""
 
 
+def test_rollouts_run_compiled_and_every_policy_handed_out_is_a_plain_one(monkeypatch, capsys):
+    acts, copies = spy(monkeypatch, ppo.Agent, "act"), []
+    args = ppo.parse_args(flags(ppo, compile=True, eval_every=64, eval_episodes=1, **TINY))
+    policy = ppo.train(args, lambda step, metrics, copy: copies.append(copy))
+    rows = [len(arguments[1]) for arguments, _ in acts]
+    assert rows.count(2) < 32 + 8 and rows.count(32) >= 2  # only the first rollout, and the samples
+
+    obs = np.random.default_rng(0).normal(size=(200, 4))
+    answers = [pickle.loads(pickle.dumps(one))(obs, True) for one in (copies[0], copies[-1], policy)]
+    assert answers[0].tolist() != answers[1].tolist() == answers[2].tolist()
+    assert vars(copies[-1].agent).keys() == vars(ppo.load_policy("run").agent).keys()
+    assert capsys.readouterr().err == ""
+
+
 def test_edits_to_the_loss_and_the_network_are_what_gets_compiled(capsys):
     noise = "agent(batch.obs, batch.actions + 0.1 * torch.randn_like(batch.actions))"
-    copy_and_scheduler = "__import__('copy').deepcopy(agent), torch.optim.lr_scheduler.StepLR(optimizer, 9)"
-    indent = " " * 16
     script = edited(
         ppo_continuous,
-        ("agent(batch.obs, batch.actions)", noise),
+        ("agent(batch.obs, batch.actions)", f"{noise}\n    agent.seen.add_(1)"),
+        ("        self.log_std = ", "        self.seen = nn.Buffer(torch.zeros(1))\n        self.log_std = "),
         ("activation()]", "nn.LayerNorm(fan_out), nn.Softsign()]"),
-        ("                run.record(", f"{indent}{copy_and_scheduler}\n{indent}run.record("),
+        each_update("deepcopy(agent), torch.optim.lr_scheduler.StepLR(optimizer, 9)"),
     )
-    for folder in ("run", "eager"):
-        train(
-            script, "Noise", run_dir=folder, total_timesteps=192, compile=folder == "run", hidden_sizes=(8,)
-        )
-    assert_like_eager()
+    train_both_ways(script, "Noise", total_timesteps=192, hidden_sizes=(8,))
+    assert_like_eager()  # so the checks drew no random number, and were not counted in `seen`
     assert min(logged("losses/approx_kl")) > 1e-3 and capsys.readouterr().err == ""
 
 
-def test_trpo_compiles_its_critic_and_its_passes(monkeypatch):
-    traces = spy(monkeypatch, trpo, "_trace")
-    for folder in ("run", "eager"):
-        train(trpo, run_dir=folder, compile=folder == "run", hidden_sizes=())
+def test_trpo_compiles_its_critic(monkeypatch, capsys):
+    gradients = spy(monkeypatch, trpo, "critic_gradient")
+    train_both_ways(trpo, hidden_sizes=())
     torch.testing.assert_close(saved_weights(), saved_weights("eager"), atol=1e-3, rtol=0)
-    assert len(traces) == 4 and episodes() == episodes("eager")
+    assert episodes() == episodes("eager") and capsys.readouterr().err == ""
+    assert len(gradients) == 3 + 8  # one trace and two checks, then the eager run's
 
 
 @pytest.mark.parametrize(
-    "edit, reason",
+    "start, weight, change, reason",
     [
-        (('_TRACEABLE_TORCH = "2.13."', '_TRACEABLE_TORCH = "0."'), "tracing is for the CPU and torch 0.x"),
-        (
-            (
-                "                run.record(",
-                "                args.ent_coef *= 30\n                run.record(",
-            ),
-            "changed",
-        ),
+        ("", "args.ent_coef", "args.ent_coef = 0.3", "has changed"),
+        ("BONUS = 0.01", "BONUS", "globals()['BONUS'] = 0.3", "has changed"),
+        ("BONUS = {'now': 0.01}", "BONUS['now']", "BONUS['now'] = 0.3", "has changed"),
+        ("BONUS = [[0.01]]", "BONUS[0][0]", "BONUS[0][0] = 0.3", "another result"),
     ],
-    ids=["another torch", "a schedule of the user's"],
+    ids=["a setting", "a global", "a dict", "out of sight"],
 )
-def test_what_cannot_be_traced_falls_back_on_torch_compile(edit, reason, capsys, monkeypatch):
-    # torch.compile's own kernels take minutes to build, and are not what is being tested.
-    monkeypatch.setattr(torch, "compile", lambda f, compile=torch.compile, **_: compile(f, backend="eager"))
-    script = edited(ppo, edit)
-    for folder in ("run", "eager"):
-        train(script, run_dir=folder, compile=folder == "run", hidden_sizes=())
+def test_a_schedule_of_the_users_falls_back_on_the_real_torch_compile(start, weight, change, reason, capsys):
+    script = edited(
+        ppo,
+        ("def ppo_loss(", f"{start}\nCOMPILED = torch.zeros(1)\n\n\ndef ppo_loss("),
+        ("args.ent_coef * entropy", f"{weight} * entropy"),
+        ("    return diagnostics\n", f"    {NOTE_COMPILED}\n    return diagnostics\n"),
+        each_update(change),
+    )
+    train_both_ways(script, **TINY)
     assert_like_eager()
     (line,) = capsys.readouterr().err.splitlines()
     assert "using torch.compile" in line and reason in line
+    assert script.COMPILED == 2 * 4  # every minibatch after the first update
 
 
 def test_minibatches_of_ever_new_sizes_are_not_each_compiled(capsys, monkeypatch):
-    def uncompiled(function, agent, inputs):
-        layout = pytree.tree_structure(inputs)
-        settings = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, ppo_general.Args)]
-        traced.append(function.__name__)
-        return lambda tensors: function(agent, *layout.unflatten(tensors + settings))
-
-    traced = []
-    monkeypatch.setattr(ppo_general, "_trace", uncompiled)
-    for folder in ("run", "eager"):
-        settings = {"batched": True, "num_envs": 8, "total_timesteps": 1500}  # filler steps are left out
-        train(ppo_general, run_dir=folder, compile=folder == "run", **settings)
+    losses = spy(monkeypatch, ppo_general, "ppo_loss")
+    train_both_ways(ppo_general, batched=True, num_envs=8, total_timesteps=1500, hidden_sizes=())
     assert_like_eager()
-    assert traced.count("compute_gradient") == 2 and capsys.readouterr().err.count("changing size") == 1
+    traced = [arguments for arguments, _ in losses if type(arguments[1].returns) is not torch.Tensor]
+    assert len(traced) == 2 and capsys.readouterr().err.count("changing size") == 1
 
 
 def test_with_no_compiler_it_says_so_and_trains_eagerly():

@@ -1,4 +1,4 @@
-"""--compile: run an agent's gradient and passes as traced graphs, or else the next best way.
+"""--compile: run an agent's gradient and `act` as traced graphs, or else the next best way.
 
 The script's own functions are what is traced, so a user's edits are what runs.
 """
@@ -6,7 +6,6 @@ The script's own functions are what is traced, so a user's edits are what runs.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,8 +15,6 @@ from torch.utils import _pytree as pytree
 from onefile_rl.console import notify
 from onefile_rl.extras.quick_adam import QuickAdam
 from onefile_rl.extras.tracing import Graph, tensors_in
-
-PASSES = ("act", "forward", "value")
 
 
 @cache  # wrapping anew for each update would cost a fifth of a small one's time
@@ -35,11 +32,10 @@ class Compiler:
         self.graphs: dict[Callable, list[tuple[list, Graph]]] = {}
         self.checked: set[Graph] = set()
         self.updates = 0
-        self.latest: Callable | None = None  # a pass that has just run, and may run again unquestioned
+        self.acting: Graph | None = None  # during a rollout, where it runs again unquestioned
         self.fallback: Callable[[Callable], Callable] | None = None
         self.sizes_vary = False
-        self.patches = {name: self.faster_pass(name) for name in PASSES if hasattr(agent, name)}
-        self.patches["__getstate__"] = self.plain_state
+        self.patches: dict[str, Callable] = {"act": self.act, "__getstate__": self.plain_state}
         self.shortcuts = QuickAdam(optimizer).shortcuts()
         vars(agent).update(self.patches)
         vars(optimizer).update(self.shortcuts)
@@ -67,7 +63,7 @@ class Compiler:
             vars(self.optimizer).pop(name, None)
 
     def unpatch(self) -> dict[str, Callable]:
-        self.latest = None
+        self.acting = None
         return {name: vars(self.agent).pop(name) for name in self.patches if name in vars(self.agent)}
 
     def plain_state(self) -> dict[str, Any]:
@@ -89,34 +85,21 @@ class Compiler:
             self.sizes_vary = True
         return function(agent, *inputs)
 
-    def faster_pass(self, name: str) -> Callable:
-        """For calls with no gradient. Only the first shapes that a method meets are worth a graph."""
-        method, is_grad_enabled = getattr(type(self.agent), name), torch.is_grad_enabled
-        graph: Any = None
-        arity, is_gradless = 0, False
-
-        def stand_in(*inputs: Any, **named: Any) -> Any:
-            nonlocal graph, arity, is_gradless
-            if named or (is_grad_enabled() and not is_gradless):
-                results = method(self.agent, *inputs, **named)
-                if name == "act" and is_grad_enabled():  # which may turn gradients off for itself
-                    is_gradless = not pytree.tree_any_only(Tensor, attrgetter("requires_grad"), results)
-                return results
-            if self.latest is method and len(inputs) == arity and graph.is_alike(*inputs):  # in a rollout
-                return graph.assemble(graph.kernel([*graph.state, *inputs]))
-            with torch.no_grad():
-                found = self.find(method, inputs, most=1)
-            if not found:
-                return method(self.agent, *inputs)
-            graph, tensors = found
-            self.latest, arity = method, len(tensors)
-            return graph(tensors)
-
-        return stand_in
+    def act(self, *inputs: Any, **named: Any) -> Any:
+        """The agent's other passes run once an update, too seldom to repay their compiling."""
+        graph, method = self.acting, type(self.agent).act
+        if named or torch.is_grad_enabled():
+            return method(self.agent, *inputs, **named)
+        if graph and len(inputs) == graph.arity and graph.is_alike(*inputs):  # here every call counts
+            return graph.assemble(graph.kernel([*graph.state, *inputs]))
+        if not (found := self.find(method, inputs, most=1)):
+            return method(self.agent, *inputs)
+        self.acting, tensors = found
+        return self.acting(tensors)
 
     def find(self, function: Callable, inputs: tuple, most: int) -> tuple[Graph, list[Tensor]] | None:
         """A graph that is right for these inputs, and their tensors. A function gets at `most` so many."""
-        self.latest = None
+        acting, self.acting = self.acting, None
         if self.fallback:
             return None
         try:
@@ -128,7 +111,8 @@ class Compiler:
             if graph is None:
                 with self.paused():
                     graphs.append((shapes, graph := Graph(function, self.agent, inputs)))
-            graph.check_constants(inputs)
+            if graph is not acting:
+                graph.check_constants(inputs)
             if graph not in self.checked:
                 with self.paused():
                     graph.check_results(inputs, tolerance=0.1 if self.is_rough else 0.001)

@@ -29,15 +29,25 @@ def small_linear(bias: Tensor, rows: Tensor, weight: Tensor, **scales: float) ->
     return bias + ((rows[:, None] * weight.T).sum(2) if len(rows) <= 8 else rows @ weight)
 
 
-def thin_product(left: Tensor, right: Tensor) -> Any:
+def thin_matmul(left: Tensor, right: Tensor) -> Any:
     """As in a critic's last layer, where plain loops beat BLAS."""
     return (left[:, :, None] * right).sum(1) if min(*left.shape, *right.shape) <= 2 else NotImplemented
+
+
+def fine_expm1(x: Tensor) -> Tensor:
+    """The compiler's is exp(x) - 1, whose rounding would drown a small approx-KL."""
+    return torch.where(x.abs() < 0.03, x + x * x / 2 * (1 + x / 3 * (1 + x / 4)), x.exp() - 1)
 
 
 def build(function: Callable, examples: Any) -> Kernel:
     make_fx = import_module("torch.fx.experimental.proxy_tensor").make_fx
     inductor, kernels = import_module("torch._inductor.compile_fx"), []
-    rewrites = {torch.ops.aten.addmm.default: small_linear, torch.ops.aten.mm.default: thin_product}
+    aten = torch.ops.aten
+    rewrites = {
+        aten.addmm.default: small_linear,
+        aten.mm.default: thin_matmul,
+        aten.expm1.default: fine_expm1,
+    }
     traced = make_fx(function, rewrites, "fake")(*examples)
     signature = (len(examples), len(traced.graph.output_node().args[0]))
 

@@ -20,7 +20,10 @@ class QuickAdam:
         """Methods to put in place of the optimizer's own."""
 
         def step(_optimizer: object, closure: Callable | None = None) -> object:  # as a scheduler expects it
-            return self.full_step(closure) if closure else self.step()
+            if closure:
+                return self.full_step(closure)
+            self.step()
+            return None
 
         optimizer = self.optimizer
         is_untouched = type(optimizer) is torch.optim.Adam and "step" not in vars(optimizer)  # by a scheduler
@@ -42,10 +45,11 @@ class QuickAdam:
         parts = [*weights, *chain(*map(dict.values, optimizer.state.values()))]
         if self.known != (known := list(map(id, parts))):
             self.known, self.parts = known, parts  # held, so that no id is used again
-            return self.try_out(weights, gradients)
-        if not self.agrees:
-            return self.full_step()
-        self.call_kernel(weights, gradients, *self.state, self.counts)
+            self.try_out(weights, gradients)
+        elif self.agrees:
+            self.call_kernel(weights, gradients, *self.state, self.counts)
+        else:
+            self.full_step()
 
     def try_out(self, weights: list[Tensor], gradients: list[Tensor]) -> None:
         """Take a full step, and see whether the kernel alone would have taken the same one."""

@@ -1,10 +1,11 @@
 """A function of an agent, with any backward pass in it, as one kernel that is known to agree with it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from inspect import unwrap
 from operator import attrgetter, getitem, itemgetter
-from types import NoneType
+from types import NoneType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -38,20 +39,34 @@ def assembler(example: Any) -> Callable[[Sequence[Tensor]], Any]:
     return pytree.tree_structure(example).unflatten
 
 
+def is_small(value: Any) -> bool:
+    """Whether it could be where someone keeps a few settings."""
+    if type(value) in (dict, list):
+        return len(value) <= 100
+    return type(value) is SimpleNamespace or is_dataclass(type(value))
+
+
+def numbers_in(holder: Any) -> list[tuple[Any, Any]]:
+    """Where each number is: a container and a key."""
+    scope: Any = holder if isinstance(holder, Mapping | list) else getattr(holder, "__dict__", {})
+    keys = range(len(scope)) if isinstance(scope, list) else scope
+    return [(scope, key) for key in keys if issubclass(type(scope[key]), int | float | np.number | NoneType)]
+
+
 class Constants:
     """What a graph holds fixed and can be watched: Python's numbers, and the weights' places and roles."""
 
     def __init__(self, function: Callable, agent: nn.Module) -> None:
         scopes = [unwrap(function).__globals__, vars(type(agent)), *map(vars, agent.modules())]
-        kinds = (int, float, np.number, NoneType)
-        numbers = [(scope, key) for scope in scopes for key in scope if issubclass(type(scope[key]), kinds)]
+        held = [value for scope in scopes for key, value in scope.items() if not key.startswith("_")]
+        numbers = [place for holder in (*scopes, *filter(is_small, held)) for place in numbers_in(holder)]
         scopes = [scope for part in agent.modules() for scope in (part._parameters, part._buffers)]
         weights = [(scope, key) for scope in scopes for key in scope if scope[key] is not None]
         self.numbers, self.weights = list(zip(*numbers, strict=True)), list(zip(*weights, strict=True))
         self.first = self.read()
 
     def read(self) -> list[object]:
-        weights = list(map(getitem, *self.weights))
+        weights: list[Any] = list(map(getitem, *self.weights))
         places, roles = map(Tensor.data_ptr, weights), map(attrgetter("requires_grad"), weights)
         return [*map(getitem, *self.numbers), *places, *roles]
 
@@ -66,7 +81,8 @@ class Graph:
         self.weights: dict[str, Tensor] = dict(agent.named_parameters()) | dict(agent.named_buffers())
         self.settings = {i: dict(vars(part)) for i, part in enumerate(inputs) if is_dataclass(part)}
         self.constants = Constants(function, agent)
-        self.is_alike = kernels.likeness_test(tensors_in(inputs))
+        tensors = tensors_in(inputs)
+        self.arity, self.is_alike = len(tensors), kernels.likeness_test(tensors)
         with torch.inference_mode(False), torch.set_grad_enabled(self.has_gradient):
             self.state = [weight.detach() for weight in self.weights.values()]
             self.kernel = kernels.build(self.on_tensors(inputs), self.copies(inputs))
@@ -108,10 +124,11 @@ class Graph:
                 expected = self.on_tensors(inputs)(*self.copies(inputs))
             with torch.random.fork_rng(devices=[]):
                 found = self.kernel(self.copies(inputs))
-        sides = [[tensor.detach().double().flatten() for tensor in side] for side in (found, expected)]
-        if count := len(self.learners):  # one vector, since a small part of it may be mostly rounding
-            sides = [[torch.cat(side[:count]), *side[count:]] for side in sides]
-        for ours, theirs in zip(*sides, strict=True):
-            error, size = ((ours - theirs).nan_to_num(0).norm(), theirs.nan_to_num(0, 0, 0).norm())
-            if error > tolerance * (size + 0.1) or not torch.equal(ours.isnan(), theirs.isnan()):
+        sizes = [tensor.detach().double().nan_to_num(0, 0, 0).norm().item() for tensor in expected]
+        # A result near 0, or a small part of the gradient, may be mostly rounding.
+        count = len(self.learners)
+        floors = [0.01 * math.hypot(*sizes[:count])] * count + [0.1] * (len(sizes) - count)
+        for ours, theirs, size, floor in zip(found, expected, sizes, floors, strict=True):
+            error = (ours.double() - theirs.detach().double()).nan_to_num(0).norm()
+            if error > tolerance * (size + floor) or not torch.equal(ours.isnan(), theirs.isnan()):
                 raise RuntimeError("the traced graph gives another result than the code")
