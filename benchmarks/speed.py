@@ -11,10 +11,10 @@ import json
 import os
 import platform
 import re
-import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -29,7 +29,6 @@ import tyro
 from turns import WARM_UP, side_by_side
 
 ROOT = Path(__file__).resolve().parent.parent
-RELEASED = "ef5f705"  # the commit of version 0.1
 
 
 class Race(NamedTuple):
@@ -43,36 +42,27 @@ class Race(NamedTuple):
     flags: str = ""  # for every entry
 
 
-TUNED = (
-    "--num-envs 16 --num-steps 128 --num-minibatches 8 --hidden-sizes 128 128 --learning-rate 4e-4 "
-    "--gae-lambda 0.94 --init-log-std -0.6 --no-clip-vloss --recompute-advantages"
-)
 TWO_WORKERS = "on two workers"  # under torchrun
-NO_SPINNING = "OMP_WAIT_POLICY=passive"  # torch's idle threads then leave the cores to the games
-BOTH_WAYS, PPO_PEERS = ("", "--compile"), ("released", "cleanrl", "sb3", "sbx")
-ATARI_MODES = ("", "--num-threads 1", TWO_WORKERS, "--compile", f"--compile {NO_SPINNING}", "--bf16")
+BOTH_WAYS, PPO_PEERS = ("", "--compile"), ("cleanrl", "sb3", "sbx")
+# sb3-contrib takes the Fisher product over the whole batch, as a stride of 1 does.
+TRPO_MODES = (*BOTH_WAYS, "--fisher-stride 1", "--fisher-stride 1 --compile")
 RACES = {
     "cartpole": Race("ppo.py", 64, 1, BOTH_WAYS, PPO_PEERS, "ppo.py"),
     "halfcheetah": Race("ppo_continuous.py", 5, 1, BOTH_WAYS, PPO_PEERS, "ppo_continuous_action.py"),
-    "trpo-one-env": Race("trpo.py", 7, 1, BOTH_WAYS, ("released", "sb3-contrib"), shape=(1, 2048)),
-    "breakout": Race("ppo_atari.py", 3, 2, ATARI_MODES, ("cleanrl",), "ppo_atari.py"),
-    "dppo": Race("variants/dppo.py", 4, 2, (TWO_WORKERS,), ("one worker",)),
+    "trpo": Race("trpo.py", 6, 1, TRPO_MODES, ("sb3-contrib",), shape=(1, 2048)),
+    "breakout": Race("ppo_atari.py", 2, 2, (*BOTH_WAYS, TWO_WORKERS, "--bf16"), ("cleanrl",), "ppo_atari.py"),
+    "dppo": Race("variants/dppo.py", 3, 2, (TWO_WORKERS,), ("one worker",)),
     "lstm": Race("variants/ppo_general.py", 6, 1, ("--lstm",), ("sb3-contrib",), flags="--lstm"),
     "batched": Race("variants/ppo_general.py", 8, 1, ("--batched",), ("separate envs",), shape=(64, 128)),
-    # These run only when named.
-    "breakout-bf16": Race("ppo_atari.py", 3, 2, ("--bf16",), ("cleanrl",), "ppo_atari.py"),
-    "tuned": Race("ppo_continuous.py", 12, 1, (*BOTH_WAYS, TUNED, f"{TUNED} --compile"), ()),
-    "trpo": Race("trpo.py", 14, 1, ("", "--fisher-stride 1"), ("sb3-contrib",)),
-    "scaling": Race("ppo.py", 100, 1, ("", "--num-envs 40", "--num-steps 1280"), ()),
 }
 LIBRARIES = {"sb3": "stable_baselines3", "sb3-contrib": "sb3_contrib", "sbx": "sbx"}
-PEERS = ("released", "cleanrl", *LIBRARIES)
+PEERS = ("cleanrl", *LIBRARIES)
 
 
 @dataclass
 class Args:
-    races: tuple[str, ...] = tuple(RACES)[:7]  # or breakout-bf16, tuned, trpo, scaling
-    peers: tuple[str, ...] = PEERS  # released needs git; sb3, sb3-contrib and sbx, the bench extra
+    races: tuple[str, ...] = tuple(RACES)
+    peers: tuple[str, ...] = PEERS  # sb3, sb3-contrib and sbx need the bench extra
     rounds: int = 3  # parts of the race, each of which gives a ratio
     cleanrl: Path | None = None  # a CleanRL checkout; without one, CleanRL is left out
     cleanrl_python: Path = Path(sys.executable)  # a Python that can run that checkout
@@ -86,20 +76,12 @@ def load_script(race: Race) -> ModuleType:
 
 def default_settings(race: Race) -> dict[str, Any]:
     script = load_script(race)
-    settings = script.plain(script.prepare(script.parse_args(["--no-cuda", *race.flags.split()])))
+    given = script.parse_args(["--no-cuda", *race.flags.split()])
+    with script.prepared(given) as args, closing(script.Envs(args)) as envs:
+        settings = script.plain(envs.args)  # the env decides some
     if race.shape:
         settings["num_envs"], settings["num_steps"] = race.shape
     return settings | {"total_timesteps": race.updates * settings["num_envs"] * settings["num_steps"]}
-
-
-def released_script(name: str) -> Path:
-    path = ROOT / "build" / RELEASED / name
-    shown = subprocess.run(["git", "show", f"{RELEASED}:{name}"], cwd=ROOT, capture_output=True)
-    if shown.returncode:
-        sys.exit(f"error: the released peer needs a clone with commit {RELEASED}; leave it out of --peers")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(shown.stdout)
-    return path
 
 
 def command_for(entry: str, race: Race, settings: dict[str, Any], args: Args) -> list[str]:
@@ -115,19 +97,16 @@ def command_for(entry: str, race: Race, settings: dict[str, Any], args: Args) ->
         return [sys.executable, str(runner), LIBRARIES[entry], json.dumps(settings), "runs"]
 
     launcher, threads = [sys.executable], race.cores
-    if NO_SPINNING in entry:
-        launcher = ["/usr/bin/env", NO_SPINNING, *launcher]
     if "worker" in entry:
         workers, threads = 2 if TWO_WORKERS in entry else 1, 1
         launcher += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         launcher += [f"--nproc-per-node={workers}"]
         if "dppo" in race.script:  # where each worker adds a batch of its own
             budget[1] = str(workers * settings["total_timesteps"])
-    script = released_script(race.script) if entry == "released" else ROOT / race.script
     shape = ["--num-envs", str(settings["num_envs"]), "--num-steps", str(settings["num_steps"])]
     common = [*budget, *shape, "--eval-episodes", "0", "--no-cuda", f"--num-threads={threads}"]
-    own = [] if entry in race.peers else entry.removesuffix(TWO_WORKERS).removesuffix(NO_SPINNING).split()[1:]
-    return [*launcher, str(script), *common, *own]
+    own = [] if entry in race.peers else entry.removesuffix(TWO_WORKERS).split()[1:]
+    return [*launcher, str(ROOT / race.script), *common, *own]
 
 
 def measure(command: list[str], cores: int, cache: str | None = None) -> dict[str, float]:
@@ -139,7 +118,7 @@ def env_alone(race: Race, settings: dict[str, Any], seconds: float = 1) -> float
     """Steps per second with random actions and no learner."""
     if race.script == "ppo_atari.py":
         script, width = load_script(race), settings["num_envs"]
-        env = script.make_games(script.Args(num_threads=race.cores), width)
+        env = script.make_env(script.Args(num_threads=race.cores), width)
     else:
         width, env = 1, gym.make(settings["env_id"], disable_env_checker=True)
     env.reset(seed=0)
@@ -163,11 +142,11 @@ def run_race(race: Race, args: Args) -> dict[str, Any]:
     commands = {entry: command_for(entry, race, settings, args) for entry in entries}
     result = {"env_id": settings["env_id"], "peers": peers, "env_alone": [env_alone(race, settings)]}
     with tempfile.TemporaryDirectory() as cache:
-        for entry in [entry for entry in entries if "--compile" in entry and NO_SPINNING not in entry]:
+        if (compiled := f"{race.script} --compile") in entries:
             # A short run fills the compile cache, and shows what that costs.
             budget = {"total_timesteps": (WARM_UP + 1) * settings["num_envs"] * settings["num_steps"]}
-            cold = measure(command_for(entry, race, settings | budget, args), race.cores, cache)
-            result.setdefault("cold_startup", cold["startup"])
+            cold = measure(command_for(compiled, race, settings | budget, args), race.cores, cache)
+            result["cold_startup"] = cold["startup"]
         return result | {"rounds": side_by_side(commands, race.cores, args.rounds, cache)}
 
 
@@ -197,8 +176,9 @@ def compile_cost(result: dict[str, Any]) -> str:
     )
     saved_per_step = 1 / eager["sps"] - 1 / compiled["sps"]
     cold, warm = (start - eager["startup"] for start in (result["cold_startup"], compiled["startup"]))
-    repaid = [f"{round(seconds / saved_per_step, -4):,.0f}" for seconds in (cold, warm)]
-    return f"{cold:.0f} s cold and {warm:.0f} s warm, repaid after {repaid[0]} and {repaid[1]} steps"
+    repaid = " and ".join(f"{round(seconds / saved_per_step, -4):,.0f}" for seconds in (cold, warm))
+    outcome = f"repaid after {repaid} steps" if saved_per_step > 0 else "never repaid"
+    return f"{cold:.0f} s cold and {warm:.0f} s warm, {outcome}"
 
 
 def describe_hardware() -> str:
@@ -225,7 +205,7 @@ def main() -> None:
         if args.output:
             args.output.write_text(json.dumps(results, indent=1) + "\n")
     print(format_race(*results["races"].values()))
-    for result in (result for name, result in results["races"].items() if RACES[name].modes == BOTH_WAYS):
+    for result in (result for result in results["races"].values() if "cold_startup" in result):
         print(f"{list(result['rounds'])[1]} costs {compile_cost(result)}")
 
 
