@@ -300,6 +300,8 @@ def test_every_part_of_a_nested_action_is_learnt(mode):
         ({"batched": True, "num_envs": 10**9, "total_timesteps": 1e12}, "--num-envs 1000000000"),
         ({"num_steps": None, "total_timesteps": 100}, "less than one batch"),
         ({"wrappers": ("gymnasium.wrappers:NormalizeObservation",)}, "use --norm-obs"),
+        ({"wrappers": ("gymnasium.wrappers:NormalizeReward",)}, "use --norm-reward"),
+        ({"batched": True, "wrappers": ("gymnasium.wrappers.vector:NormalizeReward",)}, "use --norm-reward"),
         (on("normalized", inside=True), "use --norm-obs"),
         (on("normalized", inside=False), "use --norm-obs"),
     ],

@@ -8,7 +8,8 @@ Read it as a diff against ppo.py. The loss and the update are the same. The agen
 env's spaces: an encoder, then an LSTM if you ask for one, then a head for every part of the action.
 Where none of that is needed, it learns the weights of ppo.py or ppo_continuous.py, bit for bit.
 
-The algorithm ends with `train`. "Detail N" marks a choice from the authors' code, openai/baselines.
+Read down to `train`. "Detail N" marks a choice from the authors' code, openai/baselines; those on
+what goes into and out of an env follow it, under Environments.
 
     python variants/ppo_general.py --env-id Taxi-v4
     python variants/ppo_general.py --env-id Pendulum-v1 --lstm
@@ -41,6 +42,7 @@ from importlib import import_module, metadata, util
 from itertools import chain, pairwise
 from operator import attrgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, NamedTuple, Self
 
 import gymnasium as gym
@@ -116,7 +118,7 @@ class Args:
     num_threads: int = 1  # torch's CPU threads; more only slow down networks this small
     torch_deterministic: bool = True  # ask cuDNN for repeatable results
 
-    # These need the onefile-rl package. Without them, this file stands alone.
+    # These need the onefile-rl package. Leave them unset, and this file runs alone.
     config: str | None = None  # settings from TOML, a run's config.json or a preset; flags override them
     resume: str | None = None  # continue the run in this folder
     init_from: str | None = None  # start a new run from this folder's weights, normalizers and settings
@@ -133,7 +135,8 @@ class Args:
     wandb_entity: str | None = None  # the team or user for --track
     wandb_group: str | None = None  # the group for --track
 
-    __slots__ = ("__dict__", "given")  # what you passed or assigned: a config or saved run fills in the rest
+    # Skip this on a first reading. It notes which settings you gave, since a saved run fills in the rest.
+    __slots__ = ("__dict__", "given")
 
     def __new__(cls, **settings: Any) -> Self:
         object.__setattr__(args := super().__new__(cls), "given", frozenset(settings))
@@ -439,8 +442,8 @@ def update(
             break
         optimizer.step()
 
-    means = {name: torch.stack([entry[name] for entry in history]).mean().item() for name in history[0]}
-    if batch.returns.var() > 0:  # 1 for a perfect critic, 0 for one no better than a constant
+    means = {name: fmean(float(entry[name]) for entry in history) for name in history[0]}
+    if batch.returns.var() > 0:  # an advantage is the critic's error, so 1 is perfect and 0 is no skill
         means["explained_variance"] = 1 - (batch.advantages.var() / batch.returns.var()).item()
     return means
 
@@ -490,8 +493,9 @@ def make_env(args: Args) -> Any:
         env = peel(gym.make(args.env_id, **{"disable_env_checker": True, **args.env_kwargs}))
     env = extras().wrap(env, args.wrappers) if args.wrappers else env
     # Add your wrappers here: env = MyWrapper(env)
-    is_normalized = ask(env, "obs_rms") or any(ask_each(env, "has_wrapper_attr", "obs_rms"))
-    require(not is_normalized, "NormalizeObservation cannot be saved: use --norm-obs")
+    # Gymnasium's normalizers would start afresh in each evaluation, and so falsify the score.
+    require(not has_inside(env, "obs_rms"), "NormalizeObservation cannot be saved: use --norm-obs")
+    require(not has_inside(env, "return_rms"), "NormalizeReward cannot be saved: use --norm-reward")
     return env
 
 
@@ -531,11 +535,11 @@ def ask(env: Any, name: str) -> Any:
     return getattr(env, name, None)
 
 
-def ask_each(env: Any, method: str, *arguments: Any) -> list[Any]:
-    """Call a method of each env inside one of Gymnasium's batches."""
+def has_inside(env: Any, name: str) -> bool:
+    """Also looks at each env in one of Gymnasium's batches."""
     base = getattr(env, "unwrapped", None)
     is_group = isinstance(base, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
-    return list(base.call(method, *arguments)) if is_group else []
+    return ask(env, name) is not None or (is_group and any(base.call("has_wrapper_attr", name)))
 
 
 def is_batched(env: Any) -> bool:
@@ -699,7 +703,7 @@ def find_mask(env: Any, obs: Any, info: dict[str, Any]) -> Any:
             return source["action_mask"]
     if (method := ask(env, "action_masks")) is not None:
         return method() if callable(method) else method
-    return ask_each(env, "action_masks") if any(ask_each(env, "has_wrapper_attr", "action_masks")) else None
+    return list(env.unwrapped.call("action_masks")) if has_inside(env, "action_masks") else None
 
 
 def flatten_mask(space: Any, mask: Any) -> np.ndarray:
@@ -806,7 +810,7 @@ class Policy(nn.Module):
         vector = rows.take(self.vector, 1)
         if self.norm_obs:  # Detail 28: standardize, since networks learn best from inputs of one scale
             vector = (vector - self.moments.mean) / np.sqrt(self.moments.var + 1e-8)
-            vector = vector.clip(-10, 10)  # Detail 29: so that an outlier cannot swamp the network
+            vector = vector.clip(-10.0, 10.0)  # Detail 29: so that an outlier cannot swamp the network
         inputs = {"vector": vector.astype(np.float32)}
         for name, image in self.images.items():
             pixels = rows[:, image.columns].reshape(-1, *image.space.shape)
@@ -902,15 +906,10 @@ class SeparateEnvs:
 
     def step(self, actions: Any) -> tuple:
         """Returns rows, rewards, terminated, truncated, and the last row and info of each env that ended."""
-        actions = (
-            actions
-            if isinstance(actions, np.ndarray)
-            else [row_of(actions, i) for i in range(len(self.envs))]
-        )
-        steps, endings = [], {}
-        for i, (obs, reward, terminated, truncated, info) in enumerate(
-            self.map(step_env, self.envs, actions)
-        ):
+        if not isinstance(actions, np.ndarray):
+            actions = [row_of(actions, i) for i in range(len(self.envs))]
+        outcomes, steps, endings = self.map(step_env, self.envs, actions), [], {}
+        for i, (obs, reward, terminated, truncated, info) in enumerate(outcomes):
             row = self.show(self.envs[i], obs, info, acting=not (terminated or truncated))
             if terminated or truncated:
                 endings[i] = row, dict(info)
@@ -1074,7 +1073,7 @@ class Envs:
         if real.any():
             self.return_moments.update(self.discounted[real])
         scaled = rewards / np.sqrt(self.return_moments.var + 1e-8)
-        return scaled.clip(-10, 10)  # Detail 31: so that one freak reward cannot swamp a batch
+        return scaled.clip(-10.0, 10.0)  # Detail 31: so that one freak reward cannot swamp a batch
 
     def close(self) -> None:
         self.lone = None
@@ -1396,7 +1395,7 @@ class Run:
         print(f"\r{line:79.79}" if sys.stdout.isatty() else f"{line}\n", end="", flush=True)
 
     def take_snapshot(self, step: int) -> None:
-        """Serialize the state between updates, so that an interrupt at any moment has a whole one to save."""
+        """Copy the state between updates, so that an interrupt at any moment has a whole one to save."""
         for group in self.optimizer.param_groups:
             group["lr"] = float(group["lr"])  # a schedule's NumPy number could not be loaded again
         with torch.random.fork_rng(devices=[]):
@@ -1405,16 +1404,16 @@ class Run:
         normalizers = {"obs": self.policy.moments, "return": self.envs.return_moments}
         record = {"format_version": FORMAT_VERSION, "script": SCRIPT, "source": self.source}
         record |= {"args": self.settings, "spaces": self.envs.spaces, "global_step": step}
-        record |= {"agent": self.policy.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
-        record["normalizers"] = {name: moments.state_dict() for name, moments in normalizers.items()}
-        record["extra_state"] = {name: part.state_dict() for name, part in self.extra_state.items()}
+        state = {"agent": self.policy.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
+        state["normalizers"] = {name: moments.state_dict() for name, moments in normalizers.items()}
+        state["extra_state"] = {name: part.state_dict() for name, part in self.extra_state.items()}
         record |= {"rng": torch.get_rng_state(), "samples": (obs, noise, self.policy.answer(obs, noise))}
-        torch.save(record, content := io.BytesIO())
-        self.snapshot = content.getvalue()
+        self.snapshot = record | (package.quick_copy if (package := extras()) else deepcopy)(state)
 
     def save(self) -> None:
-        torch.load(io.BytesIO(self.snapshot), weights_only=True)  # better none than one that cannot be loaded
-        write_atomically(self.folder / "checkpoint.pt", self.snapshot)
+        torch.save(self.snapshot, file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)  # better none than one that cannot load
+        write_atomically(self.folder / "checkpoint.pt", file.getvalue())
         self.save_time = time.perf_counter()
 
     def finish(self) -> Policy:
@@ -1493,7 +1492,7 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
         policy.agent.load_state_dict(saved["agent"])
         policy.moments.load_state_dict(saved["normalizers"]["obs"])
         if not saved["samples"] or policy.agrees_with(*saved["samples"]):  # older runs have none
-            return policy
+            return package.vetted(policy, saved, run_dir) if package else policy
     original = Path(run_dir, saved["source"]) if saved["source"] else "the script that wrote it"
     raise RunError(f"this code computes another policy than the one saved in {run_dir}: use {original}")
 
