@@ -28,6 +28,11 @@ def train_both_ways(script, *args, **settings):
         train(script, *args, run_dir=folder, compile=folder == "run", **settings)
 
 
+def notes(capsys):
+    """Ours alone: a CUDA build of torch has its own word to say about a missing GPU."""
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("note:")]
+
+
 def assert_like_eager():
     torch.testing.assert_close(saved_weights(), saved_weights("eager"), atol=2e-5, rtol=0)
     assert logged("losses/approx_kl") == approx(logged("losses/approx_kl", "eager"), rel=0.01)
@@ -45,7 +50,7 @@ def test_compiled_and_eager_agree_and_resume_each_other(monkeypatch, capsys):
     run_with(ppo, "--resume", "run", "--total-timesteps", 315, "--no-compile")
     run_with(ppo, "--resume", "eager", "--total-timesteps", 315, "--compile")
     assert_like_eager()
-    assert capsys.readouterr().err == ""
+    assert notes(capsys) == []
 
 
 def test_rollouts_run_compiled_and_every_policy_handed_out_is_a_plain_one(monkeypatch, capsys):
@@ -59,7 +64,7 @@ def test_rollouts_run_compiled_and_every_policy_handed_out_is_a_plain_one(monkey
     answers = [pickle.loads(pickle.dumps(one))(obs, True) for one in (copies[0], copies[-1], policy)]
     assert answers[0].tolist() != answers[1].tolist() == answers[2].tolist()
     assert vars(copies[-1].agent).keys() == vars(ppo.load_policy("run").agent).keys()
-    assert capsys.readouterr().err == ""
+    assert notes(capsys) == []
 
 
 def test_edits_to_the_loss_and_the_network_are_what_gets_compiled(capsys):
@@ -73,14 +78,14 @@ def test_edits_to_the_loss_and_the_network_are_what_gets_compiled(capsys):
     )
     train_both_ways(script, "Noise", total_timesteps=192, hidden_sizes=(8,))
     assert_like_eager()  # so the checks drew no random number, and were not counted in `seen`
-    assert min(logged("losses/approx_kl")) > 1e-3 and capsys.readouterr().err == ""
+    assert min(logged("losses/approx_kl")) > 1e-3 and notes(capsys) == []
 
 
 def test_trpo_compiles_its_critic(monkeypatch, capsys):
     gradients = spy(monkeypatch, trpo, "critic_gradient")
     train_both_ways(trpo, hidden_sizes=())
     torch.testing.assert_close(saved_weights(), saved_weights("eager"), atol=1e-3, rtol=0)
-    assert episodes() == episodes("eager") and capsys.readouterr().err == ""
+    assert episodes() == episodes("eager") and notes(capsys) == []
     assert len(gradients) == 3 + 8  # one trace and two checks, then the eager run's
 
 
@@ -104,7 +109,7 @@ def test_a_schedule_of_the_users_falls_back_on_the_real_torch_compile(start, wei
     )
     train_both_ways(script, **TINY)
     assert_like_eager()
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = notes(capsys)
     assert "using torch.compile" in line and reason in line
     assert script.COMPILED == 2 * 4  # every minibatch after the first update
 
@@ -121,7 +126,7 @@ def test_with_no_compiler_it_says_so_and_trains_eagerly():
     no_compiler = "from torch._inductor import config; config.cpp.cxx = ('no-such-compiler',)"
     cache = str(Path("cache").resolve())
     command = Command(ppo, *flags(ppo, compile=True), setup=no_compiler, TORCHINDUCTOR_CACHE_DIR=cache)
-    (line,) = command.succeeds().stderr.splitlines()
+    (line,) = [line for line in command.succeeds().stderr.splitlines() if line.startswith("note:")]
     assert "needs a working C++ compiler" in line
     train(ppo, run_dir="eager")
     assert_like_eager()
