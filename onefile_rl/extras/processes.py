@@ -6,11 +6,13 @@ user's edits. It also waits for ever on an env that hangs.
 
 import multiprocessing
 import os
+import pickle
+import selectors
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
@@ -46,8 +48,9 @@ def start(script: Script, args: Any) -> Processes:
         raise
     threads = ThreadPoolExecutor(len(envs))  # each only waits for its process
 
-    def map_at_once(function: Callable, *columns: Iterable) -> list[Any]:
-        return list(threads.map(function, *columns))
+    def map_at_once(function: Callable, *columns: Any) -> list[Any]:
+        others = threads.map(function, *(column[1:] for column in columns))
+        return [function(*(column[0] for column in columns)), *others]  # one handover fewer
 
     return Processes(envs, map_at_once)
 
@@ -66,6 +69,11 @@ class RemoteEnv:
         )
         with other_end:
             self.process.start()
+        self.has_answer: Callable[[float], object] = self.pipe.poll
+        if sys.platform != "win32":  # `poll` builds a selector at every call
+            selector = selectors.PollSelector()
+            selector.register(self.pipe, selectors.EVENT_READ)
+            self.has_answer = selector.select
 
     def reset(self, **options: Any) -> Any:
         return self.ask("reset", options)
@@ -75,12 +83,12 @@ class RemoteEnv:
 
     def ask(self, method: str, argument: Any) -> Any:
         with suppress(OSError):  # its last words say more
-            self.pipe.send((method, argument))
+            self.pipe.send_bytes(pickle.dumps((method, argument)))  # `send` builds a pickler each time
         return self.receive()
 
     def receive(self) -> Any:
         try:
-            answer = self.pipe.recv() if self.pipe.poll(PATIENCE) else f"hung for {PATIENCE} s"
+            answer = self.pipe.recv() if self.has_answer(PATIENCE) else f"hung for {PATIENCE} s"
         except (EOFError, OSError):
             self.process.join(2)
             answer = f"died with exit status {self.process.exitcode}"
