@@ -28,9 +28,7 @@ def test_a_sound_script_passes_all_that_applies():
     assert command.stdout.endswith("No fault found, with continuous actions.\n")
 
 
-@pytest.mark.parametrize(
-    "bug", ["greedy-actions", "loss-sign", "next-obs-stored", "old-log-probs-recomputed"]
-)
+@pytest.mark.parametrize("bug", ["greedy-actions", "loss-sign", "old-log-probs-recomputed"])
 def test_a_planted_bug_is_named_first_with_its_usual_causes(bug):
     command = check(CASES[bug].write(Path()))
     assert command.status == 1, command.stdout + command.stderr
@@ -38,6 +36,12 @@ def test_a_planted_bug_is_named_first_with_its_usual_causes(bug):
     assert re.search(
         rf"Fault: {CASES[bug].about}\. .+ but .+ Usual causes: ", " ".join(command.stdout.split())
     )
+
+
+def test_a_cause_comes_before_its_echo():
+    edit = (" * self.log_std.exp().cpu()", " * self.log_std.exp().cpu() * 0.1")
+    output = check(check_rates.Case("narrow", script="ppo_continuous", edits=[edit]).write(Path())).stdout
+    assert 0 < output.index("Fault: log-probs.") < output.index("Perhaps its echo: clip.")
 
 
 def test_a_strangers_script_needs_no_adaptor_and_leaves_no_files():

@@ -121,7 +121,11 @@ def judge_bands(log: Log) -> list[Finding]:
     given = "Adding 4 to every reward should change nothing, but actions that pay"
     rose = f"{given} less went from {down_from:.0%} to {down_to:.0%}"
     fell = f"{given} more went from {up_from:.0%} to {up_to:.0%}"
+    first, last = (log.actions[i][log.states[i] == 0].std(0).mean() for i in (0, -1))
+    shrank = f"A constant reward should change nothing, but the spread went from {first:.2g} to {last:.2g}"
     return [
+        # A policy so narrow that it always hits is paid only the constant.
+        Finding("log-probs", down_from < 0.95 or last > 0.8 * first, shrank),
         Finding("log-probs", up_to > min(up_from - 0.05, 0.9), fell),
         Finding("log-probs", down_to < down_from + 0.05, rose),
     ]

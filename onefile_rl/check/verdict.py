@@ -55,6 +55,10 @@ def announce(results: Sequence[Result]) -> int:
         print_row(result.status, name, words)
 
     faults = [result for result in summary.values() if result.status == "FAILED"]
+    names = [fault.about for fault in faults]
+    if {"clip", "log-probs"} <= set(names) and summary["log-probs"].continuous:
+        # A Gaussian's wrong log-probs loosen the clip, but a dead clip leaves their probe alone.
+        faults.insert(names.index("clip"), faults.pop(names.index("log-probs")))
     for number, fault in enumerate(faults):
         print(explain("Perhaps its echo" if number else "Fault", fault, results))
     if faults:
