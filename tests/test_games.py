@@ -1,0 +1,217 @@
+"""PettingZoo's games, through variants/ppo_general.py."""
+
+import csv
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from game_envs import Nim
+
+import ppo
+import ppo_continuous
+import ppo_general
+import trpo
+from helpers import (
+    ROOT,
+    checkpoint,
+    each,
+    episodes,
+    logged,
+    read_json,
+    rollout,
+    run_with,
+    saved_weights,
+    train,
+)
+
+SHIFTS = {"env_id": "game_envs:Shifts", "num_envs": 8, "num_steps": 12, "total_timesteps": 192}
+NIM = {"env_id": "game_envs:Nim", "num_envs": 8, "num_steps": 8}
+TICTACTOE = "pettingzoo.classic.tictactoe_v3:env"
+
+
+def test_an_agents_episode_is_its_own_time_in_the_game():
+    train(ppo_general, env_kwargs={"masked": True}, eval_episodes=12, log_info=("shift",), **SHIFTS)
+    steps, scores, lengths = zip(*episodes(), strict=True)
+    assert lengths[:8] == (2, 2, 3, 3, 4, 5, 4, 5) and scores == lengths == tuple(logged("info/shift"))
+    assert checkpoint()["global_step"] == sum(lengths) == steps[-1]
+    assert read_json("run/eval.json")["returns"] == [2, 3, 4, 5] * 3
+
+
+def test_an_absent_agent_gives_the_loss_nothing_and_only_a_time_limit_is_bootstrapped():
+    run = rollout(ppo_general, gamma=0.5, gae_lambda=0, env_kwargs={"masked": True}, **SHIFTS)
+    torch.nn.init.zeros_(run.agent.critic[-1].weight), torch.nn.init.constant_(run.agent.critic[-1].bias, 4)
+    batch = ppo_general.make_batch(run.agent, run.buffer, run.args)
+    returns = [batch.returns[batch.obs["env"] == row].round(decimals=4).tolist() for row in range(4)]
+    assert returns == [[3, 1] * 2, [3, 3, 1] * 2, [3] * 8, [3] * 10]
+
+
+@pytest.mark.parametrize("lstm", [False, True])
+def test_one_policy_learns_for_every_agent(lstm):
+    settings = SHIFTS | {"total_timesteps": 768, "num_steps": 3, "num_minibatches": 8 if lstm else 2}
+    train(
+        ppo_general, lstm=lstm, gamma=0, learning_rate=3e-3, eval_episodes=4, deterministic=True, **settings
+    )
+    assert read_json("run/eval.json")["returns"] == [4, 6, 8, 10]
+
+
+def test_a_time_limit_cuts_a_game():
+    train(ppo_general, env_kwargs={"max_episode_steps": 3}, **SHIFTS)
+    assert {length for *_, length in episodes()} == {2, 3}
+    train(ppo_general, env_kwargs={"max_episode_steps": 2}, env_id=TICTACTOE, run_dir="turns")
+    assert {length for *_, length in episodes("turns")} == {2}
+
+
+@pytest.mark.parametrize("lstm", [False, True])
+def test_self_play_learns_the_winning_moves_from_both_seats(lstm):
+    settings = {"learning_rate": 0.01, "total_timesteps": 1536, "log_info": ("seat",), "lstm_size": 4}
+    policy = train(ppo_general, lstm=lstm, **settings, **NIM)
+    assert np.mean(logged("info/seat")) == pytest.approx(0.5, abs=0.01)
+    assert policy(np.array([2, 4, 5]), True, np.ones((3, 2), bool)).tolist() == [2, 1, 2]
+    # By now the opponent has learnt too, so the second seat mostly loses, as it would not to a random one.
+    last = zip(logged("info/seat")[-200:], episodes()[-200:], strict=True)
+    assert np.mean([score for seat, (_, score, _) in last if seat == 1]) < -0.5
+
+
+def test_every_evaluation_is_against_the_random_player():
+    settings = {"learning_rate": 0.01, "total_timesteps": 1024, "eval_episodes": 200, "deterministic": True}
+    train(ppo_general, eval_every=1024, **settings, **NIM)
+    final, best = (read_json(f"{folder}/eval.json")["returns"] for folder in ("run", "run/best"))
+    ppo_general.evaluate("run", eval_episodes=200, deterministic=True)
+    assert final == best == read_json("run/eval.json")["returns"]
+    assert np.mean(final) > 0.4  # against itself it would be 0, and the first seat alone would give 1
+    assert np.mean(final) < 0.9
+
+
+def test_the_pool_spans_the_run_and_survives_a_resume():
+    weights = []
+    args = ppo_general.Args(total_timesteps=64 * 12, run_dir="run", eval_episodes=0, update_epochs=1, **NIM)
+    ppo_general.train(args, lambda _step, _metrics, policy: weights.append(policy.agent.actor[0].weight))
+    before = [
+        policy["agent.actor.0.weight"] for policy in checkpoint()["extra_state"]["opponents"]["policies"]
+    ]
+    assert len(before) == 6 and torch.equal(torch.stack(before[1:]), torch.stack(weights[1:10:2]))
+
+    run_with(ppo_general, "--resume", "run", "--total-timesteps", 64 * 14)
+    after = [
+        policy["agent.actor.0.weight"] for policy in checkpoint()["extra_state"]["opponents"]["policies"]
+    ]
+    assert torch.equal(torch.stack(after), torch.stack([*before, weights[11]]))
+
+
+def test_the_restored_pool_is_what_plays():
+    train(ppo_general, learning_rate=0, **NIM)
+    saved = checkpoint()
+    for policy in saved["extra_state"]["opponents"]["policies"]:
+        policy["agent.actor.4.bias"] += torch.tensor([0, 99])  # they always take 2 if they can
+    torch.save(saved, "run/checkpoint.pt")
+    Nim.moves.clear()
+    run_with(ppo_general, "--resume", "run", "--total-timesteps", 384)
+    assert np.mean([taken == 2 for _, pile, taken in Nim.moves if pile > 1]) > 0.55
+
+
+def test_a_game_repeats_by_its_seed_with_evaluations_or_without():
+    for folder, settings in {"run": {}, "again": {"eval_every": 64}, "other": {"seed": 2}}.items():
+        train(ppo_general, env_id=TICTACTOE, run_dir=folder, eval_episodes=2, **settings)
+    assert torch.equal(saved_weights(), saved_weights("again")) and episodes() == episodes("again")
+    assert episodes() != episodes("other") and min(length for *_, length in episodes()) == 2
+
+
+@pytest.mark.parametrize(
+    "settings, cause",
+    [
+        (
+            SHIFTS | {"env_kwargs": {"odd_one": "action"}},
+            r"action spaces differ: early has Discrete\(2\), and late",
+        ),
+        (SHIFTS | {"env_kwargs": {"odd_one": "observation"}}, "observation spaces differ"),
+        (SHIFTS | {"num_envs": 6}, "makes 8 envs, and --num-envs is 6"),
+        (NIM | {"env_kwargs": {"players": 3}}, "for two players, and this game has 3.*parallel_env"),
+        (NIM | {"async_envs": True}, "need separate envs"),
+        (NIM | {"env_kwargs": {"player": 3}}, "cannot make game_envs:Nim.*player"),
+        ({"env_id": "pettingzoo.classic:tictactoe_v3"}, f"is a module.*{TICTACTOE}"),
+        (
+            NIM | {"wrappers": ("gymnasium.wrappers.vector:TransformAction(None)",)},
+            "but not its opponent",
+        ),
+    ],
+)
+def test_a_game_that_cannot_be_served_gets_one_line(settings, cause):
+    with pytest.raises(ppo_general.RunError, match=cause):
+        train(ppo_general, **settings)
+    assert not Path("run").exists()
+
+
+@each(ppo, ppo_continuous, trpo)
+@pytest.mark.parametrize("env_id", [TICTACTOE, "game_envs:Shifts"])
+def test_another_script_names_the_right_command(script, env_id):
+    with pytest.raises(
+        script.RunError, match=f"PettingZoo.*python variants/ppo_general.py --env-id {env_id}$"
+    ):
+        train(script, env_id=env_id)
+
+
+def test_without_the_package_a_game_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onefile_rl.extras", None)
+    with pytest.raises(ppo_general.RunError, match="a PettingZoo env needs onefile-rl"):
+        train(ppo_general, **NIM)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "pettingzoo:register",
+        "pettingzoo.utils:save_observation",
+        "onefile_rl.games.adapting:adapt",
+        "local:env",
+    ],
+)
+def test_a_file_may_name_a_game_but_no_other_function(name, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "local.py").write_text("def env():\n    open('called', 'w').close()\n")
+    sys.path.append(str(tmp_path / "elsewhere"))
+    Path("received.toml").write_text(f'env_id = "{name}"\n')
+    with pytest.raises(ppo_general.RunError, match="if you trust it, repeat the flag"):
+        run_with(ppo_general, "--config", "received.toml")
+    assert not Path("called").exists()
+
+
+MANUAL = re.findall(
+    r"^python variants/ppo_general.py (.*)", (ROOT / "docs/games.md").read_text(), re.MULTILINE
+)
+
+
+@pytest.mark.parametrize("line", MANUAL)
+def test_each_command_of_the_manual_trains_resumes_and_evaluates(line):
+    small = [
+        "--num-envs",
+        6,
+        "--num-steps",
+        8,
+        "--total-timesteps",
+        48,
+        "--eval-episodes",
+        2,
+        "--eval-every",
+        48,
+    ]
+    run_with(ppo_general, *shlex.split(line, comments=True), *small, "--run-dir", "run")
+    run_with(ppo_general, "--resume", "run", "--total-timesteps", 144)
+    ppo_general.evaluate("run/best", eval_episodes=3)
+    assert checkpoint()["global_step"] >= 144 and len(read_json("run/best/eval.json")["returns"]) == 3
+
+
+def test_the_manual_gives_the_measured_figures():
+    page = (ROOT / "docs/games.md").read_text()
+    with open(ROOT / "benchmarks/results/games.csv") as file:
+        rows = [row for row in csv.DictReader(file) if row["player"] == "likeliest"]
+    for preset, column in {
+        "tictactoe": "lost",
+        "connect-four": "won",
+        "simple-spread": "mean_return",
+    }.items():
+        figures = [f"{round(float(row[column]), 1):g}" for row in rows if row["preset"] == preset]
+        assert len(figures) == 3 and "; ".join(figures) in page and f"--config {preset}" in page
