@@ -48,7 +48,7 @@ BOTH_WAYS, PPO_PEERS = ("", "--compile"), ("cleanrl", "sb3", "sbx")
 TRPO_MODES = (*BOTH_WAYS, "--fisher-stride 1", "--fisher-stride 1 --compile")
 RACES = {
     "cartpole": Race("ppo.py", 64, 1, BOTH_WAYS, PPO_PEERS, "ppo.py"),
-    "halfcheetah": Race("ppo_continuous.py", 5, 1, BOTH_WAYS, PPO_PEERS, "ppo_continuous_action.py"),
+    "halfcheetah": Race("ppo_continuous.py", 4, 1, BOTH_WAYS, PPO_PEERS, "ppo_continuous_action.py"),
     "trpo": Race("trpo.py", 6, 1, TRPO_MODES, ("sb3-contrib",), shape=(1, 2048)),
     "breakout": Race("ppo_atari.py", 2, 2, (*BOTH_WAYS, TWO_WORKERS, "--bf16"), ("cleanrl",), "ppo_atari.py"),
     "dppo": Race("variants/dppo.py", 3, 2, (TWO_WORKERS,), ("one worker",)),
