@@ -114,6 +114,17 @@ def test_a_schedule_of_the_users_falls_back_on_the_real_torch_compile(start, wei
     assert script.COMPILED == 2 * 4  # every minibatch after the first update
 
 
+def test_a_buffer_that_the_loss_assigns_anew_is_kept(capsys):
+    script = edited(
+        ppo,
+        ("        self.critic = ", "        self.seen = nn.Buffer(torch.zeros(1))\n        self.critic = "),
+        ("    return diagnostics\n", "    agent.seen = agent.seen + 1\n    return diagnostics\n"),
+    )
+    assert train(script, compile=True, **TINY).agent.seen == 3 * 4
+    (line,) = notes(capsys)
+    assert "assigned anew" in line
+
+
 def test_minibatches_of_ever_new_sizes_are_not_each_compiled(capsys, monkeypatch):
     losses = spy(monkeypatch, ppo_general, "ppo_loss")
     train_both_ways(ppo_general, batched=True, num_envs=8, total_timesteps=1500, hidden_sizes=())

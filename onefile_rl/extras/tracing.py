@@ -74,6 +74,9 @@ class Constants:
 class Graph:
     """`function(agent, *inputs)`, called with `tensors_in(inputs)`."""
 
+    learners: list[Tensor]  # the weights that get a gradient, as tracing finds them
+    assemble: Callable[[Sequence[Tensor]], Any]
+
     def __init__(self, function: Callable, agent: nn.Module, inputs: tuple) -> None:
         if not next(agent.parameters()).is_cpu:
             raise RuntimeError("tracing is for the CPU")
@@ -104,8 +107,10 @@ class Graph:
             given, weights = iter(tensors), self.weights
             own = {name: next(given).detach().requires_grad_(weights[name].requires_grad) for name in weights}
             rebuilt = layout.unflatten([next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
-            with torch.nn.utils.stateless._reparametrize_module(self.agent, own, tie_weights=True):
+            with torch.nn.utils.stateless._reparametrize_module(self.agent, dict(own), tie_weights=True):
                 results = self.function(self.agent, *rebuilt)
+                if any(buffer is not own.get(name) for name, buffer in self.agent.named_buffers()):
+                    raise RuntimeError("a buffer is assigned anew, where a graph can only change it in place")
             gradients = {name: weight.grad for name, weight in own.items() if weight.grad is not None}
             self.learners, self.assemble = [weights[name] for name in gradients], assembler(results)
             return [tensor.clone() for tensor in (*gradients.values(), *pytree.tree_leaves(results))]
