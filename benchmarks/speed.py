@@ -152,19 +152,17 @@ def run_race(race: Race, args: Args) -> dict[str, Any]:
 
 def format_race(*results: dict[str, Any]) -> str:
     """A Markdown table. A ratio is the median over rounds, with the lowest and highest in brackets."""
-    rows = [["Env", "Run", "Steps/s", "Start-up", "Memory", "Times the speed of"], ["---"] * 6]
+    rows = [["Run", "Steps/s", "Start-up (s)", "Memory (MB)", "Times the speed of"], ["---"] * 5]
     for result in results:
         peers, rounds = result["peers"], result["rounds"]
-        rows.append([result["env_id"], "the env alone", f"{median(result['env_alone']):,.0f}", "", "", ""])
+        rows.append([f"**{result['env_id']}** alone", f"{median(result['env_alone']):,.0f}", "", "", ""])
         for entry, runs in rounds.items():
             sps, startup, memory = (median(run[key] for run in runs) for key in ("sps", "startup", "memory"))
             against = []
             for peer in peers if entry not in peers else []:
                 ratios = np.divide([run["sps"] for run in runs], [run["sps"] for run in rounds[peer]])
                 against.append(f"{peer} {median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})")
-            rows.append(
-                ["", entry, f"{sps:,.0f}", f"{startup:.0f} s", f"{memory:.0f} MB", ", ".join(against)]
-            )
+            rows.append([entry, f"{sps:,.0f}", f"{startup:.0f}", f"{memory:.0f}", ", ".join(against)])
     return "\n".join("| " + " | ".join(row) + " |" for row in rows)
 
 

@@ -15,7 +15,7 @@ def test_a_speed_ratio_is_the_median_over_paired_rounds():
         for name, speeds in {"ours": [200, 900, 400], "peer": [100, 300, 50]}.items()
     }
     result = {"env_id": "Env", "peers": ["peer"], "env_alone": [1600], "rounds": rounds}
-    assert "| ours | 400 | 3 s | 300 MB | peer 3.00 (2.00–8.00) |" in speed.format_race(result)
+    assert "| ours | 400 | 3 | 300 | peer 3.00 (2.00–8.00) |" in speed.format_race(result)
 
 
 @pytest.mark.parametrize("name", speed.RACES)
@@ -40,4 +40,4 @@ def test_the_published_speeds_come_from_the_saved_results():
     races = json.loads((ROOT / "benchmarks/results/speed.json").read_text())["races"].values()
     page = (ROOT / "docs/speed.md").read_text()
     assert speed.format_race(*races) in page
-    assert all(speed.compile_cost(race) in page for race in list(races)[:3])
+    assert all(speed.compile_cost(race) in page for race in races if "cold_startup" in race)
