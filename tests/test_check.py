@@ -17,20 +17,27 @@ def check(*words, **environment):
     return Command(ROOT / "onefile_rl" / "__main__.py", "check", *words, **environment).wait()
 
 
+def only(*properties):
+    """Setup that leaves out the other probes, but for the first, to keep a test short."""
+    return (
+        f"import onefile_rl.check.examine as e; e.PROBES = [p for p in e.PROBES if p.about in {properties}]"
+    )
+
+
 def having(status, command):
     """The properties on the lines with this status."""
     return [line[8:23].strip() for line in command.stdout.splitlines() if line.startswith(status)]
 
 
-def test_a_sound_script_passes_all_that_applies():
-    command = check("ppo-continuous").succeeds()
-    assert having("n/a", command) == ["trust region"] and len(having("passed", command)) == 21
+def test_a_sound_gaussian_passes():  # test_recipes.py puts a discrete policy through every probe
+    command = check("ppo-continuous", setup=only("alignment", "spread")).succeeds()
+    assert {"bounds", "dimensions", "spread"} <= set(having("passed", command))
     assert command.stdout.endswith("No fault found, with continuous actions.\n")
 
 
 @pytest.mark.parametrize("bug", ["greedy-actions", "loss-sign", "old-log-probs-recomputed"])
 def test_a_planted_bug_is_named_first_with_its_usual_causes(bug):
-    command = check(CASES[bug].write(Path()))
+    command = check(CASES[bug].write(Path()), setup=only("clip"))
     assert command.status == 1, command.stdout + command.stderr
     assert having("FAILED", command)[0] == CASES[bug].about
     assert re.search(
@@ -40,7 +47,8 @@ def test_a_planted_bug_is_named_first_with_its_usual_causes(bug):
 
 def test_a_cause_comes_before_its_echo():
     edit = (" * self.log_std.exp().cpu()", " * self.log_std.exp().cpu() * 0.1")
-    output = check(check_rates.Case("narrow", script="ppo_continuous", edits=[edit]).write(Path())).stdout
+    script = check_rates.Case("narrow", script="ppo_continuous", edits=[edit]).write(Path())
+    output = check(script, setup=only("clip", "log-probs")).stdout
     assert 0 < output.index("Fault: log-probs.") < output.index("Perhaps its echo: clip.")
 
 

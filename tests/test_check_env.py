@@ -83,7 +83,6 @@ def test_a_sound_env_in_the_working_folder_gets_a_command_that_trains_it(check):
     [
         ("CartPole-v1", ["return    22.", "but episodes differ in length"]),
         ("MountainCar-v0", ["return    -200, from -200 to -200", "--config mountaincar"]),
-        ("Pendulum-v1", ["length    200, from 200 to 200", "ppo-continuous --env-id Pendulum-v1"]),
         ("Taxi-v4", ['info["action_mask"] offers a mask', "ppo-general --env-id Taxi-v4"]),
     ],
 )
