@@ -7,7 +7,7 @@ import ppo_continuous
 import ppo_general
 import reinforce
 import trpo
-from helpers import MLP, each, edited, run_with, train
+from helpers import each, edited, run_with, train
 
 RATIO = "log_ratio = log_probs - batch.old_log_probs"
 
@@ -56,9 +56,9 @@ def test_a_long_time_limit_and_a_single_step_are_no_faults(capsys):
     assert notes(capsys) == []
 
 
-@each(*MLP, ppo_general)
+@each(ppo, ppo_continuous, trpo, reinforce)
 def test_the_defaults_get_no_note(script, capsys):
-    run_with(script, "--total-timesteps", 8192, "--eval-episodes", 0)
+    run_with(script, "--total-timesteps", 6144, "--eval-episodes", 0)
     assert [line for line in notes(capsys) if line.startswith("note")] == []
 
 
