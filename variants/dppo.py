@@ -902,8 +902,9 @@ class Run:
             self.take_snapshot(self.first_step)
             self.envs.start(self.policy, self.first_step)
             self.write_first_files()
-            # purge_step hides whatever an interrupted run logged after its checkpoint.
-            self.writer = SummaryWriter(self.folder.resolve(), purge_step=self.first_step + 1, flush_secs=2)
+            purge_step = self.first_step + 1  # hides whatever an interrupted run logged after its checkpoint
+            buffering: Any = {"flush_secs": 2, "max_queue": 1000}  # a full queue would hold up the training
+            self.writer = SummaryWriter(self.folder.resolve(), purge_step=purge_step, **buffering)
             self.resources.callback(self.writer.close)
             self.resources = self.resources.pop_all()
         self.stopped, self.returns = False, deque[float](maxlen=100)
