@@ -26,6 +26,7 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
+from onefile_rl.extras.teams import LOCAL_RENDEZVOUS
 from turns import WARM_UP, side_by_side
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -99,8 +100,8 @@ def command_for(entry: str, race: Race, settings: dict[str, Any], args: Args) ->
     launcher, threads = [sys.executable], race.cores
     if "worker" in entry:
         workers, threads = 2 if TWO_WORKERS in entry else 1, 1
-        launcher += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        launcher += [f"--nproc-per-node={workers}"]
+        launcher = ["/usr/bin/env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *launcher]
+        launcher += ["-m", "torch.distributed.run", *LOCAL_RENDEZVOUS, f"--nproc-per-node={workers}"]
         if "dppo" in race.script:  # where each worker adds a batch of its own
             budget[1] = str(workers * settings["total_timesteps"])
     shape = ["--num-envs", str(settings["num_envs"]), "--num-steps", str(settings["num_steps"])]
