@@ -22,6 +22,7 @@ import ppo_general
 
 GAMES = 1000
 FIRST_SEED = 1_000_000  # of the games played here
+SEEDS = {"tictactoe": (1, 2, 3), "connect-four": (4, 5, 6), "simple-spread": (1, 2, 3)}  # none tuned on
 Player = Callable[[Any], Any]
 
 
@@ -77,18 +78,14 @@ def score(env_id: str, player: Player | None) -> dict[str, Any]:
     return {"games": GAMES, "mean_return": round(returns.mean(), 3)} | tally
 
 
-def main(
-    output: Path,
-    presets: tuple[str, ...] = ("tictactoe", "connect-four", "simple-spread"),
-    seeds: tuple[int, ...] = (1, 2, 3),
-) -> None:
+def main(output: Path, presets: tuple[str, ...] = tuple(SEEDS), seeds: tuple[int, ...] = ()) -> None:
     torch.set_num_threads(1)
     columns = ["preset", "seed", "steps", "cpu_seconds", "player", "games", "won", "lost", "mean_return"]
     with output.open("w", newline="", buffering=1) as file:
         writer = csv.DictWriter(file, columns, lineterminator="\n")
         writer.writeheader()
         for preset in presets:
-            for seed in seeds:
+            for seed in seeds or SEEDS[preset]:
                 with tempfile.TemporaryDirectory() as folder:
                     seconds = train(preset, seed, folder)
                     saved, policy = ppo_general.load_checkpoint(folder), ppo_general.load_policy(folder)
