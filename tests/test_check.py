@@ -45,6 +45,11 @@ def test_a_planted_bug_is_named_first_with_its_usual_causes(bug):
     )
 
 
+def test_a_slow_optimizer_that_heads_the_right_way_is_given_a_higher_rate():
+    command = check(CASES["sgd"].write(Path()), "--seed", 9, setup=only()).succeeds()  # 42% to 60% at first
+    assert "direction" in having("passed", command)
+
+
 def test_a_cause_comes_before_its_echo():
     edit = (" * self.log_std.exp().cpu()", " * self.log_std.exp().cpu() * 0.1")
     script = check_rates.Case("narrow", script="ppo_continuous", edits=[edit]).write(Path())

@@ -14,6 +14,7 @@ from onefile_rl.check.trial import Finding, Trial
 LOW, HIGH = (-2.0, -0.5, -1.0), (2.0, 0.5, 1.5)
 SIGNS = np.array([[1, 1, -1], [-1, 1, 1], [1, -1, 1], [-1, -1, -1]])  # the best corner in each state
 EPISODE_STEPS = 8
+LEARNT = 0.65  # the share of a better action that luck cannot explain
 
 
 def cube(dimensions: int) -> dict:
@@ -65,7 +66,7 @@ def judge_direction(log: Log) -> list[Finding]:
     overdue = int(log.overdue.sum())
     return [
         *judge_sampling(log),
-        Finding("direction", after >= max(before, 0.65), moved),
+        Finding("direction", after >= max(before, LEARNT), moved),
         Finding(
             "resets", not overdue, f"An env that has ended should be reset, but got {overdue} more steps"
         ),
@@ -87,7 +88,8 @@ def direction(trial: Trial) -> list[Finding]:
         return shares[2:].mean() - shares[0]
 
     log = first_steps(trial)
-    if abs(early_move(log)) < 0.15 and not trial.careful:
+    is_slow = abs(early_move(log)) < 0.15 or early_move(log) > 0 and second_shares(log)[-1] < LEARNT
+    if is_slow and not trial.careful:
         for pace in (5, 25, 125):
             try:
                 faster = first_steps(replace(trial, pace=pace))
