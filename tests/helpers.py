@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import time
 from pathlib import Path
@@ -188,6 +189,9 @@ def wait_for(condition, seconds=120):
 
 def _run_as_main(path, words, output, environment, setup):
     os.setsid()
+    # As in a terminal: pytest run in the background, or under nohup, would pass these on as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method(None, force=True)
