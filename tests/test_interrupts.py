@@ -115,6 +115,15 @@ def test_a_signal_saves_at_once_and_prints_a_command_that_resumes(script, settin
     assert checkpoint("my run")["global_step"] >= BUDGET
 
 
+def test_a_run_under_nohup_outlives_its_terminal():
+    nohup = "import signal; signal.signal(signal.SIGHUP, signal.SIG_IGN)"
+    command = Command(ppo, *words(ppo, "Faulty", {"fault": "hang"}), setup=nohup)
+    wait_for(lambda: "hanging" in command.stdout)
+    command.send(signal.SIGHUP)
+    command.send(signal.SIGTERM)
+    assert command.wait().status == 128 + signal.SIGTERM  # the status names the signal that stopped it
+
+
 def test_async_workers_do_not_outlive_a_killed_learner():
     command = Command(ppo, *flags(ppo, total_timesteps=1e9, async_envs=True))
     wait_for(lambda: "steps/s" in command.stdout)
